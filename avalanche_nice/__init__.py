@@ -1,0 +1,38 @@
+"""Continual learning strategies for Avalanche."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from avalanche_nice.baselines import FDR, XDER, TAMiL
+    from avalanche_nice.nice import NICE, AgingPlugin, ContextPlugin
+    from avalanche_nice.sleep import Sleep, SleepPlugin
+    from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
+
+__all__ = [
+    "FDR",
+    "NICE",
+    "XDER",
+    "AgingPlugin",
+    "ContextPlugin",
+    "Sleep",
+    "SleepPlugin",
+    "TAMiL",
+    "load_checkpoint",
+    "save_checkpoint",
+]
+
+# Names are imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "baselines": ("FDR", "XDER", "TAMiL"),
+    "nice": ("NICE", "AgingPlugin", "ContextPlugin"),
+    "sleep": ("Sleep", "SleepPlugin"),
+    "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
