@@ -1,0 +1,1 @@
+"""What all strategies share: cached batches, CUDA-graph steps, checkpoints and metrics."""

@@ -1,0 +1,96 @@
+"""Refusing, with the cause, what would otherwise train to a wrong result."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_RESTARTING_LABELS = (
+    "Labels must be unique across experiences. If they restart at 0 in each task, rebuild the benchmark "
+    "with nc_benchmark(..., task_labels=False) and without class_ids_from_zero_in_each_exp."
+)
+
+
+class NonFiniteError(ValueError):
+    """An input, the loss or a weight is NaN or infinite."""
+
+
+def require_at_least(minimum: int, **settings: Any) -> None:
+    for name, value in settings.items():
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+            raise ValueError(f"{name}={value!r} is out of range; use a whole number of at least {minimum}.")
+
+
+def check_model(model: nn.Module) -> None:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise ValueError(f"{type(model).__name__} is not supported; pass model.module and one device.")
+    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+    if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        raise ValueError(
+            "Half and mixed precision are not supported; use a float32 model outside torch.autocast "
+            "(on a GPU, torch.set_float32_matmul_precision('high') gives TF32)."
+        )
+
+
+def check_labels(classes: Sequence[int], n_outputs: int) -> None:
+    for label in classes:
+        if not 0 <= label < n_outputs:
+            raise ValueError(
+                f"Label {label} does not fit the model's {n_outputs} outputs: label k is output k. "
+                f"Map the labels to 0..{n_outputs - 1}, or give the model more outputs."
+            )
+
+
+def check_classes_are_new(classes: Sequence[int], earlier: Sequence[Sequence[int]]) -> None:
+    for episode, known in enumerate(earlier):
+        if repeated := sorted(set(classes) & set(known)):
+            raise ValueError(
+                f"Class {repeated[0]} of experience {len(earlier)} was already learned in experience "
+                f"{episode}, and this method cannot learn a class twice. {_RESTARTING_LABELS}"
+            )
+
+
+def check_labels_do_not_restart(experience: Any) -> None:
+    benchmark = getattr(experience, "benchmark", None)
+    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
+        raise ValueError(f"This benchmark gives different classes the same label. {_RESTARTING_LABELS}")
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """One pass and one synchronisation: any NaN or infinity reaches a tensor's extremes."""
+    extremes = [
+        bound
+        for tensor in tensors
+        if tensor.is_floating_point() and tensor.numel()
+        for bound in tensor.detach().aminmax()
+    ]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def count_outputs(model: nn.Module, example: Tensor) -> int:
+    try:
+        with evaluating(model):
+            logits = model(example.clone())
+    except RuntimeError as error:
+        raise ValueError(
+            f"The model cannot read inputs of shape {tuple(example.shape[1:])} and {example.dtype}: {error}"
+        ) from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2:
+        raise ValueError("The model must return one tensor of logits, of shape (batch, classes).")
+    return logits.shape[1]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients; afterwards each module is back in its own mode."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,126 @@
+"""Batched random access to a dataset, from cached tensors wherever that gives the same data."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
+from avalanche_nice.training.reading import bulk_reader, collate_of, read_items
+
+DEFAULT_CACHE_BYTES = 2 * 2**30
+_PROBE_SIZE = 128
+_READ_BYTES = 32 * 2**20
+
+
+class Samples:
+    """One dataset's rows on a device.
+
+    The rows are read once and kept if they fit in `cache_bytes` and are not augmented. An augmentation
+    shows itself by drawing random numbers or by giving another value on a second read; such data, and
+    data with a collate function of its own, is read afresh each time. Float inputs are cast to `dtype`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        device: torch.device | str = "cpu",
+        *,
+        dtype: torch.dtype | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        if len(dataset) == 0:
+            raise ValueError("The experience has no samples.")
+        self.dataset = dataset
+        self.device = torch.device(device)
+        self.dtype = dtype
+        bulk = bulk_reader(dataset)
+        self.is_bulk = bulk is not None
+        self._read = bulk or partial(read_items, dataset)
+        self.columns: list[Tensor] | None = None
+        with preserved_randomness():
+            self.is_random = self._probe()
+            if not self.is_random and len(self) * self.example[0].nbytes <= cache_bytes:
+                self._cache()
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def cached_bytes(self) -> int:
+        return 0 if self.columns is None else self.columns[0].nbytes
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """Every row's label, on the CPU."""
+        if self.columns is not None:
+            return self.columns[1].cpu()
+        if hasattr(self.dataset, "targets"):
+            targets = torch.tensor([int(target) for target in self.dataset.targets])
+            if torch.equal(targets[self._probe_rows], self._probe_labels):
+                return targets
+        with preserved_randomness():
+            return torch.cat([self._read(rows)[1].cpu().long() for rows in self._all_rows()])
+
+    def batch(self, indices: Tensor) -> list[Tensor]:
+        """Inputs, labels and any further columns of these rows."""
+        if self.columns is None:
+            return self.prepare(self._read(indices.cpu()))
+        indices = indices.to(self.device)
+        return [column.index_select(0, indices) for column in self.columns]
+
+    def take(self, indices: Tensor) -> Tensor:
+        """The inputs of these rows."""
+        if self.columns is None:
+            return self.batch(indices)[0]
+        return self.columns[0].index_select(0, indices.to(self.device))
+
+    def chunks(self, size: int = 256, indices: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Inputs and labels of `indices` (all rows by default), in order."""
+        for rows in (torch.arange(len(self)) if indices is None else indices).split(size):
+            x, y, *_ = self.batch(rows)
+            yield x, y
+
+    def prepare(self, columns: list[Tensor]) -> list[Tensor]:
+        x, y, *rest = (column.to(self.device) for column in columns)
+        return [x.to(self.dtype) if x.is_floating_point() and self.dtype else x, y.long(), *rest]
+
+    def _all_rows(self) -> tuple[Tensor, ...]:
+        return torch.arange(len(self)).split(max(1, _READ_BYTES // self.example[0].nbytes))
+
+    def _probe(self) -> bool:
+        self._probe_rows = torch.linspace(0, len(self) - 1, min(_PROBE_SIZE, len(self))).long()
+        before = random_state()
+        first = self._read(self._probe_rows)
+        _check_label_column(first)
+        self.example = self.prepare([column[:2].clone() for column in first])[0]
+        self._probe_labels = first[1].cpu().long()
+        if has_drawn_since(before) or collate_of(self.dataset) is not default_collate:
+            return True
+        second = self._read(self._probe_rows)[0]
+        return first[0].shape != second.shape or not torch.equal(first[0].nan_to_num(), second.nan_to_num())
+
+    def _cache(self) -> None:
+        before = random_state()
+        columns: list[Tensor] = []
+        for rows in self._all_rows():
+            parts = self._read(rows)
+            _check_label_column(parts)
+            parts = self.prepare(parts)
+            columns = columns or [part.new_empty((len(self), *part.shape[1:])) for part in parts]
+            for column, part in zip(columns, parts, strict=True):
+                column[int(rows[0]) : int(rows[-1]) + 1] = part
+        # Only some rows may be augmented, so the whole read is watched too.
+        self.is_random = has_drawn_since(before)
+        self.columns = None if self.is_random else columns
+
+
+def _check_label_column(columns: list[Tensor]) -> None:
+    if len(columns) < 2 or columns[1].ndim != 1:
+        raise ValueError("Each sample must be (input, label), with one integer class label.")
+    labels = columns[1]
+    if labels.is_floating_point() and not torch.equal(labels, labels.round()):
+        raise ValueError(f"Label {labels[labels != labels.round()][0]} is not an integer class label.")

@@ -1,0 +1,172 @@
+"""The base of NICE, Sleep, x-DER, FDR and TAMiL."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from avalanche.training.plugins import EarlyStoppingPlugin
+from avalanche.training.plugins.evaluation import default_evaluator
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avalanche_nice.training import checks
+from avalanche_nice.training.batches import CachedBatches, dtype_of
+from avalanche_nice.training.randomness import derived_generator
+from avalanche_nice.training.samples import Samples
+from avalanche_nice.training.state import capture_state, restore_state
+
+
+class Strategy(CachedBatches, SupervisedTemplate):
+    """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
+
+    An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
+    """
+
+    allows_returning_classes = True
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+        train_mb_size: int = 32,
+        train_epochs: int = 1,
+        eval_mb_size: int | None = 256,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+    ) -> None:
+        eval_mb_size = train_mb_size if eval_mb_size is None else eval_mb_size
+        checks.require_at_least(
+            1, train_mb_size=train_mb_size, train_epochs=train_epochs, eval_mb_size=eval_mb_size
+        )
+        checks.check_model(model)
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=nn.CrossEntropyLoss() if criterion is None else criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=list(plugins or ()),
+            evaluator=evaluator,
+            eval_every=eval_every,
+            peval_mode=peval_mode,
+        )
+        self.generator = derived_generator()
+        # The classes of each episode so far; from `before_training_exp` on, the current one is included.
+        self.episode_classes: list[list[int]] = []
+        # The current episode's training data; None between episodes.
+        self.samples: Samples | None = None
+        self._episode_start: dict[str, Any] | None = None
+
+    @property
+    def memory_bytes(self) -> int:
+        """The size of all that is kept about past data."""
+        return sum(getattr(plugin, "memory_bytes", 0) for plugin in self.plugins)
+
+    def scores(self, x: Tensor) -> Tensor:
+        """One score for each class, for a batch on the device; the largest is the prediction."""
+        return self.model(x)
+
+    def predict(self, x: Any) -> Tensor:
+        """The class label of each input in a tensor or array, on the input's device."""
+        return self._infer(lambda batch: self.scores(batch).argmax(1), x)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.get_state(), "episode_classes": self.episode_classes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generator.set_state(state["generator"])
+        self.episode_classes = [list(classes) for classes in state["episode_classes"]]
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        checks.check_model(self.model)
+        try:
+            return super().train(experiences, eval_streams, **kwargs)
+        except BaseException:
+            self._undo_episode()
+            raise
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        self.model.to(self.device)
+        return super().eval(exp_list, **kwargs)
+
+    def forward(self) -> Tensor:
+        return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
+
+    def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
+        super().make_train_dataloader(*args, **kwargs)
+        self.samples = self.dataloader.samples
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        super().check_model_and_optimizer(**kwargs)
+        assert self.samples is not None
+        classes = self.samples.labels.unique().tolist()
+        checks.check_labels_do_not_restart(self.experience)
+        checks.check_labels(classes, checks.count_outputs(self.model, self.samples.example))
+        if not self.allows_returning_classes:
+            checks.check_classes_are_new(classes, self.episode_classes)
+        if self.samples.columns is not None and not checks.all_finite(self.samples.columns[:1]):
+            row = int((~self.samples.columns[0].isfinite()).nonzero()[0, 0])
+            raise self._non_finite(f"Sample {row} holds a NaN or an infinity", len(self.episode_classes))
+        self._episode_start = copy.deepcopy(capture_state(self))
+        self.episode_classes.append(classes)
+
+    def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+        """Apply `function` to `x` in eval mode, a batch at a time."""
+        x = torch.as_tensor(x)
+        if not checks.all_finite([x]):
+            raise checks.NonFiniteError("The input holds a NaN or an infinity.")
+        self.model.to(self.device)
+        dtype = dtype_of(self.model) if x.is_floating_point() else None
+        with checks.evaluating(self.model):
+            try:
+                parts = [function(batch.to(self.device, dtype)) for batch in x.split(self.eval_mb_size)]
+            except RuntimeError:
+                # Names the cause if it is the input's shape or type.
+                checks.count_outputs(self.model, x[:2].to(self.device, dtype))
+                raise
+        return torch.cat(parts).to(x.device)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        super()._before_training_exp(**kwargs)
+        # A stop asked for in an episode's last epoch would otherwise skip the next episode.
+        self._stop_training = False
+        # Early stopping would take a score from before this episode as its best, and return to it.
+        keys = tuple(plugin.metric_key for plugin in self.plugins if isinstance(plugin, EarlyStoppingPlugin))
+        for name in [name for name in self.evaluator.last_metric_results if name.startswith(keys)]:
+            del self.evaluator.last_metric_results[name]
+
+    def _after_training_epoch(self, **kwargs: Any) -> None:
+        self._check_weights()
+        super()._after_training_epoch(**kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+        self.samples = self._episode_start = None
+
+    def _check_weights(self) -> None:
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
+        if not checks.all_finite([self.loss, *weights]):
+            raise self._non_finite(
+                "Training diverged: the loss or a weight is NaN or infinite. Lower the learning rate, and check the "
+                "inputs for NaNs. It stopped",
+                len(self.episode_classes) - 1,
+            )
+
+    def _non_finite(self, cause: str, earlier: int) -> checks.NonFiniteError:
+        return checks.NonFiniteError(
+            f"{cause} in episode {earlier + 1} (experience {earlier}). Earlier episodes are intact."
+        )
+
+    def _undo_episode(self) -> None:
+        self._train_cleanup()
+        if self._episode_start is not None:
+            restore_state(self, self._episode_start)
+        self.samples = self._episode_start = None

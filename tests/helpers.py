@@ -1,0 +1,59 @@
+"""Small generated streams for the tests."""
+
+import torch
+from avalanche.benchmarks import nc_benchmark
+from torch.utils.data import TensorDataset
+
+
+def blobs(labels, shape=(12,), per_class=40, noise=0.3, seed=0):
+    """Each class is one fixed random pattern plus noise; `seed` changes only the noise."""
+    generator = torch.Generator().manual_seed(seed)
+    xs = []
+    for label in labels:
+        own = torch.Generator().manual_seed(1000 + label)
+        pattern = torch.randn(shape, generator=own)
+        if len(shape) > 1:
+            # An offset for each channel survives global pooling.
+            pattern = pattern + torch.randn((shape[0], *[1] * (len(shape) - 1)), generator=own)
+        xs.append(pattern + noise * torch.randn((per_class, *shape), generator=generator))
+    return torch.cat(xs), torch.tensor(list(labels)).repeat_interleave(per_class)
+
+
+def dataset_of(x, y):
+    dataset = TensorDataset(x, y)
+    dataset.targets = y.tolist()
+    return dataset
+
+
+def benchmark_of(train, test, episodes, **options):
+    return nc_benchmark(
+        train,
+        test,
+        len(episodes),
+        task_labels=False,
+        fixed_class_order=[label for classes in episodes for label in classes],
+        per_exp_classes={index: len(classes) for index, classes in enumerate(episodes)},
+        **options,
+    )
+
+
+def blob_benchmark(episodes=((0, 1), (2, 3), (4, 5)), shape=(12,), per_class=40, noise=0.3, **options):
+    labels = [label for classes in episodes for label in classes]
+    train = dataset_of(*blobs(labels, shape, per_class, noise))
+    test = dataset_of(*blobs(labels, shape, 10, noise, seed=1))
+    return benchmark_of(train, test, episodes, **options)
+
+
+def tensors_of(*experiences):
+    items = [item for experience in experiences for item in experience.dataset.eval()]
+    return torch.stack([item[0] for item in items]), torch.tensor([int(item[1]) for item in items])
+
+
+def accuracy(strategy, experiences):
+    x, y = tensors_of(*experiences)
+    return (strategy.predict(x) == y).float().mean().item()
+
+
+def same_weights(first, second):
+    ours, theirs = first.state_dict(), second.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
