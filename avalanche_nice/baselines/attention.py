@@ -1,0 +1,47 @@
+"""TAMiL's task-specific attention modules, their routing and their discrepancy."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Attention(nn.Module):
+    """One module for each episode: linear to `code_dim`, ReLU, linear back to the features, sigmoid."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList()
+        self.decoders = nn.ModuleList()
+
+    def __len__(self) -> int:
+        return len(self.encoders)
+
+    def add_episode(self, encoder: nn.Linear, decoder: nn.Linear) -> None:
+        self.encoders.append(encoder)
+        self.decoders.append(decoder)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Every module's gates for every sample, as (episodes, samples, features)."""
+        codes = _all_at_once(self.encoders, features.expand(len(self), -1, -1)).relu_()
+        return _all_at_once(self.decoders, codes).sigmoid_()
+
+
+def route(gates: Tensor, features: Tensor) -> Tensor:
+    """For each sample, the module whose gates lie nearest to its features; the first of equals."""
+    return torch.linalg.vector_norm(gates.detach() - features.detach(), dim=2).argmin(0)
+
+
+def gates_of(gates: Tensor, episodes: Tensor) -> Tensor:
+    """Each sample's gates from the module that `episodes` names for it."""
+    return gates.gather(0, episodes.view(1, -1, 1).expand(1, -1, gates.shape[2])).squeeze(0)
+
+
+def discrepancy(gates: Tensor) -> Tensor:
+    """The L1 distance from the newest module's softmaxed gates, summed over the earlier modules."""
+    shares = gates.softmax(2)
+    return (shares[:-1].detach() - shares[-1]).abs().sum() / gates.shape[1]
+
+
+def _all_at_once(layers: nn.ModuleList, inputs: Tensor) -> Tensor:
+    weights = torch.stack([layer.weight for layer in layers])
+    biases = torch.stack([layer.bias for layer in layers])
+    return torch.baddbmm(biases.unsqueeze(1), inputs, weights.mT)

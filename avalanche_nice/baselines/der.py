@@ -1,0 +1,72 @@
+"""Avalanche's dark experience replay, set to the logits-only method and replaying from any memory."""
+
+from typing import Any
+
+import avalanche.training as stock
+import torch
+from avalanche.benchmarks.utils import DataAttribute
+from avalanche.training.storage_policy import ClassBalancedBuffer
+from torch import Tensor
+
+from avalanche_nice.baselines.baseline import ReplayBaseline
+from avalanche_nice.baselines.settings import require_non_negative
+from avalanche_nice.training.checks import evaluating
+
+
+class DER(ReplayBaseline, stock.DER):
+    """`alpha` weighs the replay of logits. `beta` weighs that of labels; above 0 the method is DER++."""
+
+    def __init__(
+        self,
+        *,
+        mem_size: int,
+        sample_bytes: int | None = None,
+        alpha: float = 0.2,
+        beta: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self._set_budget(mem_size, sample_bytes)
+        require_non_negative(alpha=alpha, beta=beta)
+        super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **kwargs)
+        self.storage_policy = _BufferWithLogits(mem_size)
+
+    @property
+    def buffer(self) -> Any:
+        return self.storage_policy.buffer
+
+    @property
+    def memory_bytes(self) -> int:
+        return super().memory_bytes + (self._stored_logits().nbytes if len(self.buffer) else 0)
+
+    def _stored_logits(self) -> Tensor:
+        logits = self.buffer.logits
+        return torch.stack([logits[slot] for slot in range(len(logits))])
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        super()._before_training_exp(**kwargs)
+        # Avalanche replays nothing while the memory holds less than a batch.
+        if held := len(self.buffer):
+            self.batch_size_mem = min(self.train_mb_size, held)
+            batches = self._replay_batches(self._stored_logits().to(self.device))
+            self.replay_loader = (_with_tasks(batch[:-1]) + batch[-1:] for batch in batches)
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        self.mbatch: list[Tensor] = _with_tasks(self.mbatch)
+        super()._before_forward(**kwargs)
+
+
+class _BufferWithLogits(ClassBalancedBuffer):
+    """Avalanche's choice of samples, with their logits computed from cached batches."""
+
+    def update(self, strategy: Any, **kwargs: Any) -> None:
+        dataset = strategy.experience.dataset
+        chunks = strategy._samples_of(dataset.eval()).chunks(strategy.eval_mb_size)
+        with evaluating(strategy.model):
+            logits = torch.cat([strategy.model(x) for x, _ in chunks]).cpu()
+        attribute = DataAttribute(list(logits), "logits")
+        self.update_from_dataset(type(dataset)([dataset], data_attributes=[attribute]), strategy)
+
+
+def _with_tasks(batch: list[Tensor]) -> list[Tensor]:
+    """Avalanche's DER expects inputs, labels and task labels, which not every benchmark gives."""
+    return [*batch[:2], batch[-1] if len(batch) > 2 else torch.zeros_like(batch[1])]
