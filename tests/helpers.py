@@ -4,6 +4,8 @@ import torch
 from avalanche.benchmarks import nc_benchmark
 from torch.utils.data import TensorDataset
 
+from avalanche_nice import NICE
+
 
 def blobs(labels, shape=(12,), per_class=40, noise=0.3, seed=0):
     """Each class is one fixed random pattern plus noise; `seed` changes only the noise."""
@@ -57,3 +59,32 @@ def accuracy(strategy, experiences):
 def same_weights(first, second):
     ours, theirs = first.state_dict(), second.state_dict()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def nice_for(model, optimizer=None, **options):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=1e-3)
+    settings = {"train_epochs": 6, "phase_epochs": 2, "train_mb_size": 16, "evaluator": None, **options}
+    return NICE(model=model, optimizer=optimizer, **settings)
+
+
+def logits_of(model, x):
+    with torch.no_grad():
+        return model.eval()(x.to(next(model.parameters())))
+
+
+def train_checking_old_logits(strategy, benchmark):
+    """Train on every episode; after each, all earlier classes' logits must be bit-identical."""
+    x, earlier = tensors_of(*benchmark.test_stream)[0].to(strategy.device), []
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        logits = logits_of(strategy.model, x)
+        assert logits.isfinite().all()
+        for classes, old in earlier:
+            assert torch.equal(logits[:, classes], old)
+        earlier.append((strategy.episode_classes[-1], logits[:, strategy.episode_classes[-1]]))
+
+
+def accuracy_given_episode(strategy, benchmark):
+    """The worst episode's."""
+    pairs = [tensors_of(experience) for experience in benchmark.test_stream]
+    return min((strategy.predict(x, index) == y).float().mean().item() for index, (x, y) in enumerate(pairs))

@@ -42,7 +42,10 @@ class Batches:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[Tensor]]:
-        samples, batches = self.samples, self.index_batches()
+        return self.load(self.index_batches())
+
+    def load(self, batches: tuple[Tensor, ...]) -> Iterator[list[Tensor]]:
+        samples = self.samples
         if samples.columns is not None or samples.is_bulk or not self.num_workers:
             return map(samples.batch, batches)
         loader = DataLoader(
@@ -85,6 +88,11 @@ class CachedBatches:
         samples = Samples(
             self.adapted_dataset, self.device, dtype=dtype_of(self.model), cache_bytes=self.cache_bytes
         )
+        # Batch norm cannot train on a last batch of one.
+        if len(samples) % self.train_mb_size == 1:
+            drop_last |= any(
+                isinstance(each, nn.modules.batchnorm._BatchNorm) for each in self.model.modules()
+            )
         self.dataloader = Batches(
             samples, self.train_mb_size, shuffle=shuffle, drop_last=drop_last, num_workers=num_workers
         )

@@ -39,6 +39,7 @@ class Samples:
         self.dtype = dtype
         bulk = bulk_reader(dataset)
         self.is_bulk = bulk is not None
+        self.has_own_collate = collate_of(dataset) is not default_collate
         self._read = bulk or partial(read_items, dataset)
         self.columns: list[Tensor] | None = None
         with preserved_randomness():
@@ -98,7 +99,7 @@ class Samples:
         _check_label_column(first)
         self.example = self.prepare([column[:2].clone() for column in first])[0]
         self._probe_labels = first[1].cpu().long()
-        if has_drawn_since(before) or collate_of(self.dataset) is not default_collate:
+        if has_drawn_since(before) or self.has_own_collate:
             return True
         second = self._read(self._probe_rows)[0]
         return first[0].shape != second.shape or not torch.equal(first[0].nan_to_num(), second.nan_to_num())

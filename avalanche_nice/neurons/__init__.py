@@ -1,0 +1,1 @@
+"""Which channel of which tensor is which neuron; slicing and widening a model."""

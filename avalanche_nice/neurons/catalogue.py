@@ -1,0 +1,89 @@
+"""Sorting the nodes of a traced model into the kinds of operation that the age rule knows."""
+
+import re
+from enum import Enum, auto
+
+from torch import fx, nn
+
+
+class Kind(Enum):
+    WEIGHTED = auto()
+    PER_CHANNEL = auto()
+    ACTIVATION = auto()
+    DROPOUT = auto()
+    SPATIAL = auto()
+    ARITHMETIC = auto()
+    CONCAT = auto()
+    MOVE = auto()
+    SHAPE = auto()
+    UNKNOWN = auto()
+
+
+class UnsupportedModelError(ValueError):
+    """The model holds something through which a later episode could change an earlier one."""
+
+
+# A module, function and method of one operation share a name here: MaxPool2d and max_pool2d are "maxpool".
+_NAMES = {
+    Kind.ACTIVATION: "relu relu6 leakyrelu elu selu celu gelu silu mish sigmoid tanh hardtanh hardswish "
+    "hardsigmoid softplus softsign logsigmoid tanhshrink softshrink hardshrink threshold abs square "
+    "clamp clip clampmin sin cos",
+    Kind.DROPOUT: "dropout alphadropout featurealphadropout stochasticdepth",
+    Kind.SPATIAL: "maxpool avgpool lppool adaptivemaxpool adaptiveavgpool mean sum amax amin max neg pad "
+    "zeropad constantpad reflectionpad replicationpad circularpad upsample upsamplingnearest "
+    "upsamplingbilinear interpolate",
+    Kind.ARITHMETIC: "add sub mul truediv div",
+    Kind.CONCAT: "cat concat concatenate",
+    Kind.MOVE: "view reshape flatten unflatten squeeze unsqueeze permute transpose movedim contiguous clone "
+    "identity getitem indexselect narrow chunk split channelshuffle expand expandas viewas",
+    Kind.SHAPE: "size dim getattr numel assert",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_PER_CHANNEL = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.PReLU)
+
+
+def module_of(node: fx.Node) -> nn.Module | None:
+    owner = node.graph.owning_module
+    return owner.get_submodule(str(node.target)) if owner and node.op == "call_module" else None
+
+
+def raw_name(node: fx.Node) -> str:
+    module = module_of(node)
+    return type(module).__name__ if module is not None else getattr(node.target, "__name__", str(node.target))
+
+
+def short_name(node: fx.Node) -> str:
+    return re.sub(r"[123]d|_", "", raw_name(node).lower())
+
+
+def kind_of(node: fx.Node) -> Kind:
+    module = module_of(node)
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and type(module) in _WEIGHTED:
+        return Kind.PER_CHANNEL if 1 < module.groups == module.in_channels else Kind.WEIGHTED
+    if type(module) in _WEIGHTED:
+        return Kind.WEIGHTED
+    if type(module) in _PER_CHANNEL:
+        return Kind.PER_CHANNEL
+    if node.op == "get_attr":
+        return Kind.UNKNOWN
+    return _KINDS.get(short_name(node), Kind.UNKNOWN)
+
+
+def is_in_place(node: fx.Node) -> bool:
+    by_name = raw_name(node).endswith("_") and not raw_name(node).endswith("__")
+    by_flag = node.kwargs.get("inplace") or getattr(module_of(node), "inplace", False)
+    return node.op.startswith("call") and bool(by_name or by_flag)
+
+
+def refusal(node: fx.Node, reason: str) -> UnsupportedModelError:
+    """An error that names the node as the user knows it."""
+    if node.op == "call_module":
+        place = f"'{node.target}' ({raw_name(node)})"
+    elif node.op == "get_attr":
+        place = f"the parameter '{node.target}'"
+    else:
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        place = f"{raw_name(node)}() in " + (f"'{stack[-1][0]}'" if stack else "the model's forward")
+    return UnsupportedModelError(f"NICE cannot train {place}: {reason}")

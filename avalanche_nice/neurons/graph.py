@@ -1,0 +1,174 @@
+"""A model's neurons: its operations, its layers, and which neurons must age together."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor, fx, nn
+
+from avalanche_nice.neurons.catalogue import Kind, module_of, refusal, short_name
+from avalanche_nice.neurons.labelling import Labeller
+from avalanche_nice.neurons.operations import (
+    INPUT,
+    Channelwise,
+    Combine,
+    Operation,
+    Parametric,
+    PerChannel,
+    Source,
+    Weighted,
+)
+from avalanche_nice.neurons.tracing import trace
+from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.randomness import preserved_randomness
+
+OUTPUT = "output"
+_PROBE_BATCH = 3
+
+Role = Literal["input", "hidden", "output"]
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """Where a layer's activations are read. `needs_relu` if no activation function of its own follows it."""
+
+    name: str
+    role: Role
+    operation: Operation
+    needs_relu: bool = False
+
+
+class NeuronGraph:
+    """The analysis of one model for one input shape.
+
+    A vector over neurons has one more entry at its end, which the label INPUT (-1) indexes.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        traced, learning = trace(model)
+        labeller = Labeller(traced, learning)
+        with evaluating(model), preserved_randomness():
+            labeller.run(example[:1].repeat_interleave(_PROBE_BATCH, 0))
+        self.output = labeller.output
+        self.operations = upstream(labeller.operations, [self.output])
+        self.n_neurons, merged = _components(labeller.n_labels, labeller.ties)
+        merged = torch.cat([merged, torch.tensor([INPUT])])
+        for operation in self.operations:
+            operation.labels = merged[operation.labels]
+
+        self.sources = [each for each in self.operations if isinstance(each, Source)]
+        self.parametric = [each for each in self.operations if isinstance(each, Parametric)]
+        self.weighted = [each for each in self.operations if isinstance(each, Weighted)]
+        self.creators = [each for each in self.parametric if len(each.created)]
+        self.front = _front(traced, [source.node for source in self.sources])
+        self.front_modules = [module for node in self.front.graph.nodes if (module := module_of(node))]
+        self._check_outputs()
+        self.recordings = {recording.name: recording for recording in self._recordings()}
+
+        # Neurons of layers that are tied together form a family, which is selected and widened as one.
+        own = [each.labels[each.created] for each in self.creators]
+        _, self.families = _components(self.n_neurons, [torch.stack([ids[:-1], ids[1:]]) for ids in own])
+        # A norm or activation applied straight to the input has no spare channels to give up.
+        self.pinned = self.mask_of(
+            each.labels[each.created]
+            for each in self.creators
+            if isinstance(each, PerChannel) and not each.is_convolution
+        )
+        self.hidden = ~self.mask_of([self.output.labels, torch.tensor([INPUT])])
+
+    def mask_of(self, label_groups: Iterable[Tensor]) -> Tensor:
+        mask = torch.zeros(self.n_neurons + 1, dtype=torch.bool)
+        for labels in label_groups:
+            mask[labels] = True
+        return mask
+
+    def needed(self, neurons: Tensor, roots: list[Operation]) -> list[Operation]:
+        """The operations that must run, in order, to compute the roots' channels that are in `neurons`."""
+        return upstream([each for each in self.operations if neurons[each.labels].any()], roots)
+
+    def _check_outputs(self) -> None:
+        labels = self.output.labels
+        read = self.mask_of([torch.tensor([INPUT]), *(layer.inputs[0].labels for layer in self.weighted)])
+        if len(self.output.shape) != 1 or len(labels.unique()) != len(labels) or read[labels].any():
+            raise refusal(
+                self.output.node,
+                "the model must end in one logit for each class, tied to no hidden neuron; "
+                "end it with a linear layer.",
+            )
+
+    def _recordings(self) -> Iterable[Recording]:
+        readers: dict[Operation, list[Operation]] = defaultdict(list)
+        depths: dict[Operation, int] = {}
+        for operation in self.operations:
+            depths[operation] = 1 + max((depths[source] for source in operation.inputs), default=0)
+            for source in operation.inputs:
+                readers[source].append(operation)
+        outputs = self.mask_of([self.output.labels])
+        layers = [each for each in self.parametric if _is_layer(each) and not outputs[each.labels].all()]
+        ends = {layer: _end_of_layer(layer, readers) for layer in layers}
+
+        yield from (Recording(source.name, "input", source) for source in self.sources)
+        bare_ends = {end for end, is_activated in ends.values() if not is_activated}
+        for layer, (end, is_activated) in ends.items():
+            # Layers that are summed before any activation, such as a block's last convolution and its
+            # projection shortcut, are one layer. It is read on the deepest branch.
+            sums = [each for each in readers[end] if isinstance(each, Combine) and len(readers[end]) == 1]
+            branches = [each for each in sums[0].inputs if each in bare_ends] if sums else []
+            if is_activated or not branches or max(branches, key=depths.__getitem__) is end:
+                yield Recording(layer.name, "hidden", end, needs_relu=not is_activated)
+        yield Recording(OUTPUT, "output", self.output)
+
+
+def upstream(operations: list[Operation], roots: list[Operation]) -> list[Operation]:
+    """Those of `operations`, which are in running order, that lead to a root through one another."""
+    wanted, found = set(roots), []
+    for operation in reversed(operations):
+        if operation in wanted:
+            found.append(operation)
+            wanted.update(operation.inputs)
+    return found[::-1]
+
+
+def _is_layer(operation: Parametric) -> bool:
+    return isinstance(operation, Weighted) or (isinstance(operation, PerChannel) and operation.is_convolution)
+
+
+def _end_of_layer(layer: Operation, readers: dict[Operation, list[Operation]]) -> tuple[Operation, bool]:
+    """The layer's activation function, or without one its last norm; and which of the two it is."""
+    end = current = layer
+    while len(readers[current]) == 1:
+        current = readers[current][0]
+        if isinstance(current, PerChannel) and not current.is_convolution:
+            end = current
+            if short_name(current.node) == "prelu":
+                return current, True
+        elif not isinstance(current, Channelwise):
+            break
+        elif current.kind is Kind.ACTIVATION:
+            return current, True
+    return end, False
+
+
+def _components(count: int, pairs: list[Tensor]) -> tuple[int, Tensor]:
+    edges = torch.cat([torch.zeros(2, 0, dtype=torch.long), *pairs], 1).numpy()
+    links = coo_array((edges[0] >= 0, (edges[0], edges[1])), shape=(count, count))
+    total, component = connected_components(links, directed=False)
+    return total, torch.from_numpy(component).long()
+
+
+def _front(traced: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule:
+    """The part of the model that computes `results`. It shares its modules with the model."""
+    wanted = set(results)
+    for node in reversed(traced.graph.nodes):
+        if node in wanted:
+            wanted.update(node.all_input_nodes)
+    graph, copies = fx.Graph(), {}
+    for node in traced.graph.nodes:
+        if node in wanted:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    return fx.GraphModule(traced, graph)

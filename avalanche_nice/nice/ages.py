@@ -1,0 +1,91 @@
+"""The age rule of NICE's Algorithm 1, as functions of a vector with one age for each neuron."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from avalanche_nice.neurons.graph import NeuronGraph
+from avalanche_nice.neurons.operations import INPUT, Weighted
+
+SPARE, LEARNING, MATURE = 0, 1, 2
+INPUT_AGE = 2**30
+
+
+def all_spare(graph: NeuronGraph) -> Tensor:
+    ages = torch.full((graph.n_neurons + 1,), SPARE)
+    ages[INPUT] = INPUT_AGE
+    return ages
+
+
+def recruit(graph: NeuronGraph, ages: Tensor, classes: Sequence[int]) -> Tensor:
+    """Phase 1: the spare hidden neurons and the outputs of `classes` become learners."""
+    called = graph.hidden | graph.mask_of([graph.output.labels[list(classes)]])
+    return _release_idle(graph, torch.where(called & (ages == SPARE), LEARNING, ages))
+
+
+def select(graph: NeuronGraph, ages: Tensor, scores: Tensor, fraction: float) -> Tensor:
+    """Equation 2: in each family of tied layers, only the top scorers stay learners."""
+    ages = ages.clone()
+    candidates = ((ages == LEARNING) & graph.hidden & ~graph.pinned).nonzero()[:, 0]
+    families = graph.families[candidates]
+    for family in families.unique():
+        members = candidates[families == family]
+        ages[members[~top_scorers(scores[members], fraction)]] = SPARE
+    return _release_idle(graph, ages)
+
+
+def top_scorers(scores: Tensor, fraction: float) -> Tensor:
+    """A mask of the fewest scores that add up to `fraction` of the total. A zero is never among them."""
+    ordered, order = scores.double().sort(descending=True, stable=True)
+    before = ordered.cumsum(0) - ordered
+    kept = torch.zeros_like(scores, dtype=torch.bool)
+    kept[order] = (before < fraction * ordered.sum()) & (ordered > 0)
+    return kept
+
+
+def grow_older(ages: Tensor) -> Tensor:
+    return torch.where((ages > SPARE) & (ages < INPUT_AGE), ages + 1, ages)
+
+
+@torch.no_grad()
+def cut(graph: NeuronGraph, ages: Tensor) -> None:
+    """Zero every weight from a younger to an older neuron."""
+    for layer in graph.weighted:
+        if (ages[layer.labels] == LEARNING).any():
+            layer.module.weight.masked_fill_(~_spread(layer.allowed(ages), layer.module.weight), 0)
+
+
+def is_cut(graph: NeuronGraph, ages: Tensor) -> bool:
+    return not any(
+        layer.module.weight.masked_fill(_spread(layer.allowed(ages), layer.module.weight), 0).any()
+        for layer in graph.weighted
+    )
+
+
+def training_masks(graph: NeuronGraph, ages: Tensor) -> dict[Tensor, Tensor]:
+    """For each parameter, which entries may change: the learners' biases and uncut incoming weights."""
+    masks = {}
+    for operation, rows in learning_rows(graph, ages).items():
+        for name, weight in operation.module.named_parameters():
+            is_matrix = isinstance(operation, Weighted) and name == "weight"
+            masks[weight] = _spread(rows[:, None] & operation.allowed(ages) if is_matrix else rows, weight)
+    return masks
+
+
+def learning_rows(graph: NeuronGraph, ages: Tensor) -> dict:
+    """For each module with parameters, the channels that take part in learning."""
+    learners = ages == LEARNING
+    active = set(graph.needed(learners, [graph.output]))
+    return {each: learners[each.labels] & (each in active) for each in graph.parametric}
+
+
+def _release_idle(graph: NeuronGraph, ages: Tensor) -> Tensor:
+    """Learners with no path to an output, as below a layer that is used up, stay spare."""
+    learners = ages == LEARNING
+    reached = graph.mask_of(each.labels for each in graph.needed(learners, [graph.output]))
+    return torch.where(learners & ~reached, SPARE, ages)
+
+
+def _spread(mask: Tensor, weight: Tensor) -> Tensor:
+    return mask.reshape(mask.shape + (1,) * (weight.ndim - mask.ndim)).to(weight.device)

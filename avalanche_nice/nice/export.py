@@ -1,0 +1,26 @@
+"""A trained NICE as a module that needs torch alone."""
+
+import copy
+
+import torch
+from torch import Tensor, fx, nn
+
+from avalanche_nice.nice.predictor import Predictor
+
+
+def export(predictor: Predictor, example: Tensor) -> nn.Module:
+    """Record `predictor` as ATen operations with a free batch size, on the CPU, sharing nothing with it."""
+    plain = copy.deepcopy(predictor)
+    plain.front = plain.front.body  # type: ignore[assignment]
+    plain = plain.cpu().eval().requires_grad_(False).to(memory_format=torch.contiguous_format)
+    for module in plain.modules():
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    batch = example.cpu().repeat_interleave(3, 0)
+    recorded = torch.export.export(plain, (batch,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).module(
+        check_guards=False
+    )
+    graph = fx.Graph()
+    (result,) = graph.graph_copy(recorded.graph, {})  # type: ignore[misc]
+    graph.output(result)
+    return fx.GraphModule(recorded, graph).eval()

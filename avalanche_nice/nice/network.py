@@ -1,0 +1,184 @@
+"""A user's model together with the ages of its neurons."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from avalanche.models import IncrementalClassifier
+from torch import Tensor, nn
+
+from avalanche_nice.neurons.catalogue import BATCH_NORMS, UnsupportedModelError
+from avalanche_nice.neurons.graph import OUTPUT, NeuronGraph, Role
+from avalanche_nice.neurons.operations import INPUT
+from avalanche_nice.neurons.slicing import Readout, channels_last, frozen_slice
+from avalanche_nice.nice import ages as rule
+from avalanche_nice.nice.statistics import fix_statistics
+from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.checks import count_outputs, evaluating
+from avalanche_nice.training.randomness import preserved_randomness
+
+NEVER = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """`episodes[c]` is the episode (from 1) in which channel c learned: 0 for an input, NEVER if spare."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    episodes: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """Some channels of a layer, read after its activation function and passed through `reduce`."""
+
+    layer: str
+    channels: Tensor
+    reduce: nn.Module
+
+
+class MeanActivation(nn.Module):
+    """One number for each channel: the mean of its positive part, or of its size."""
+
+    def __init__(self, *, by_size: bool = False) -> None:
+        super().__init__()
+        self.by_size = by_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.abs() if self.by_size else x.relu()
+        return x if x.ndim == 2 else x.mean(tuple(range(2, x.ndim)))
+
+
+class Front(nn.Module):
+    """The model's frozen front. Its modules are the model's own, so it sets their mode for each call."""
+
+    def __init__(self, graph: NeuronGraph) -> None:
+        super().__init__()
+        self.body = graph.front
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        with evaluating(self.body):
+            return [channels_last(source) for source in self.body(x)]
+
+
+class AgedNetwork:
+    """Neuron ages live here and not in the model, whose state dict stays the user's own."""
+
+    def __init__(self, model: nn.Module, example: Tensor, ages: dict[str, Tensor] | None = None) -> None:
+        self.model = model
+        self.input_shape = tuple(example.shape[1:])
+        self.input_dtype = example.dtype
+        self.analyse(ages)
+
+    def analyse(self, ages: dict[str, Tensor] | None) -> None:
+        """Find the neurons afresh. Those that `ages` does not cover are spare."""
+        self.graph = _checked_graph(self.model, self.example())
+        self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
+        self._layout = _layout(self.model)
+        self.ages = rule.all_spare(self.graph)
+        creators = {layer.name: layer.labels[layer.created] for layer in self.graph.creators}
+        for name, known in (ages or {}).items():
+            if name not in creators or len(known) > len(creators[name]):
+                raise ValueError(f"Layer '{name}' was removed, narrowed or frozen after NICE trained it.")
+            self.ages[creators[name][: len(known)]] = known
+
+    def follow_model(self) -> bool:
+        """Analyse again if the model has other parameters now, as after an `IncrementalClassifier` grew."""
+        has_changed = self._layout != _layout(self.model)
+        if has_changed:
+            self.analyse(self.ages_by_layer())
+            if not rule.is_cut(self.graph, self.ages):
+                raise ValueError("The model was changed after NICE trained it: new neurons feed old ones.")
+        return has_changed
+
+    def example(self, shape: tuple[int, ...] | None = None) -> Tensor:
+        """A made-up batch; no real input is kept."""
+        noise = torch.randn(2, *(shape or self.input_shape), generator=torch.Generator().manual_seed(0))
+        device = next(self.model.parameters()).device
+        if self.input_dtype.is_floating_point:
+            return noise.to(device, dtype_of(self.model))
+        return noise.gt(0).to(device, self.input_dtype)
+
+    def graph_for(self, shape: Sequence[int]) -> NeuronGraph:
+        """The same neurons, for inputs of another size."""
+        shape = tuple(shape)
+        if shape == self.input_shape:
+            return self.graph
+        if shape not in self._other_graphs:
+            self._other_graphs[shape] = _checked_graph(self.model, self.example(shape))
+        return self._other_graphs[shape]
+
+    def ages_by_layer(self) -> dict[str, Tensor]:
+        return {layer.name: self.ages[layer.labels[layer.created]] for layer in self.graph.creators}
+
+    def set_ages(self, ages: Tensor) -> None:
+        self.ages = ages
+        rule.cut(self.graph, ages)
+        for operation, rows in rule.learning_rows(self.graph, ages).items():
+            if isinstance(operation.module, BATCH_NORMS):
+                fix_statistics(operation.module, ~rows)
+        for module in self.graph.front.modules():
+            if isinstance(module, BATCH_NORMS) and module.track_running_stats:
+                fix_statistics(module, torch.ones(module.num_features, dtype=torch.bool))
+
+    def layers(self, finished_episodes: int) -> list[Layer]:
+        episodes = torch.where(self.ages == rule.SPARE, NEVER, finished_episodes + rule.MATURE - self.ages)
+        episodes[INPUT] = 0
+        return [
+            Layer(name, each.role, each.operation.shape, episodes[each.operation.labels])
+            for name, each in self.graph.recordings.items()
+        ]
+
+    def reader(self, taps: Sequence[Tap], graph: NeuronGraph | None = None) -> nn.Module:
+        """A copy of as much of the network as the taps need: the front's results in, one tensor a tap out."""
+        graph = graph or self.graph
+        readouts = []
+        for tap in taps:
+            recording = graph.recordings[tap.layer]
+            reduce = nn.Sequential(nn.ReLU(), tap.reduce) if recording.needs_relu else tap.reduce
+            readouts.append(Readout(recording.operation, tap.channels, reduce))
+        # A neuron reads only neurons that are at least as old.
+        youngest = min(int(self.ages[each.operation.labels[each.channels]].min()) for each in readouts)
+        return frozen_slice(graph, self.ages >= youngest, readouts).module.to(self.example().device)
+
+
+def count_neurons(model: nn.Module, example: Tensor) -> int:
+    """The paper's count, inputs and outputs included, by which its memory is sized."""
+    return sum(each.operation.shape[0] for each in NeuronGraph(model, example).recordings.values())
+
+
+def logits_tap(classes: Sequence[int]) -> Tap:
+    return Tap(OUTPUT, torch.tensor(list(classes)), nn.Identity())
+
+
+def positions_of(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[1:])
+
+
+def _layout(model: nn.Module) -> list[object]:
+    return [
+        (id(each), each.shape, each.requires_grad, each.device, each.dtype) for each in model.parameters()
+    ]
+
+
+def _checked_graph(model: nn.Module, example: Tensor) -> NeuronGraph:
+    """Analyse the model, and prove on one input that the analysis computes what the model does."""
+    count_outputs(model, example)
+    graph = NeuronGraph(model, example)
+    everything = torch.ones(graph.n_neurons + 1, dtype=torch.bool)
+    readout = Readout(graph.output, torch.arange(graph.output.shape[0]))
+    with evaluating(model), preserved_randomness():
+        expected = model(example.clone())
+        (found,) = frozen_slice(graph, everything, [readout]).module(*Front(graph)(example.clone()))
+    for head in model.modules():
+        if isinstance(head, IncrementalClassifier):
+            expected = torch.where(expected == head.mask_value, found, expected)
+    if (found - expected).abs().max() > 0.02 * expected.abs().max() + 1e-5:
+        raise UnsupportedModelError(
+            "The model does something that torch.fx does not see, such as a hook that changes a result "
+            "or random numbers in eval mode, so NICE cannot keep its old outputs fixed."
+        )
+    return graph

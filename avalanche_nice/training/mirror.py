@@ -1,0 +1,41 @@
+"""An optimizer for stand-in parameters that behaves as the user's optimizer would on the real ones."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+# These choose an implementation, not a result.
+_NOT_SETTINGS = ("params", "param_names", "fused", "foreach")
+
+
+class MirroredOptimizer:
+    """Has the class and groups of `original`, fresh state, and its settings as they are at each step."""
+
+    def __init__(self, original: torch.optim.Optimizer, stand_ins: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._original = original
+        trained = [(full, small) for full, small in stand_ins if small.requires_grad]
+        self.parameters = [small for _, small in trained]
+        groups = []
+        for group in original.param_groups:
+            members = set(group["params"])
+            groups.append(
+                {**_settings(group), "params": [small for full, small in trained if full in members]}
+            )
+        options = {"fused": True} if isinstance(original, _FUSABLE) else {}
+        self._own = type(original)(groups, **options)  # type: ignore[call-arg]
+        # A step without gradients changes nothing, and tells a scheduler that training has begun.
+        original.zero_grad()
+        original.step()
+
+    def step(self) -> None:
+        # Schedulers change more than the learning rate: OneCycle cycles the momentum too.
+        for own, theirs in zip(self._own.param_groups, self._original.param_groups, strict=True):
+            own.update(_settings(theirs))
+        self._own.step()
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in _NOT_SETTINGS}
