@@ -1,0 +1,1 @@
+"""The papers' data sets and users' own data, cut into class-incremental streams."""

@@ -1,0 +1,45 @@
+"""The `data` section of a config."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveFloat, PositiveInt, Tag
+
+# Where the data lies and how it is held change no result.
+LOCATION_KEYS = {"source", "test", "root", "memory_limit_mb"}
+
+Episodes = Annotated[
+    Annotated[PositiveInt, Tag("count")]
+    | Annotated[list[Annotated[list[str], Field(min_length=1)]], Field(min_length=1), Tag("lists")],
+    Discriminator(lambda value: "lists" if isinstance(value, list) else "count"),
+]
+
+
+class DataSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    source: str
+    test: str | None = None
+    root: str | None = None
+    options: dict[str, Any] = {}
+    memory_limit_mb: PositiveFloat = 2048
+
+    episodes: Episodes | None = None
+    class_order: Literal["fixed", "shuffled", "shuffled-episodes"] = "fixed"
+    test_fraction: float = Field(0.2, gt=0, lt=1)
+    validation_fraction: float = Field(0, ge=0, lt=1)
+    train_per_class: PositiveInt | None = None
+    train_per_episode: PositiveInt | None = None
+    test_per_class: PositiveInt | None = None
+    normalize: Literal["standard", "unit", "none"] = "standard"
+
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    layout: Literal["auto", "channels-first", "channels-last"] = "auto"
+    label_column: str | None = None
+    ignore_columns: list[str] = []
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8-sig"
+
+    @property
+    def memory_limit(self) -> int:
+        return int(self.memory_limit_mb * 2**20)

@@ -1,0 +1,40 @@
+"""The `avalanche-nice` command. Handlers import what they need, so that `--help` does not wait for torch."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from avalanche_nice.cli import comparisons
+
+# The packages of the optional extras, by the name that Python fails to import.
+_EXTRAS = {"submitit": "slurm", "optuna": "tune", "onnx": "onnx", "onnxscript": "onnx"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="avalanche-nice", description="Compare, tune and use continual learning methods."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (comparisons,):
+        module.add_commands(commands)
+    arguments = parser.parse_args(argv)
+    # A config may name a model or strategy that lies in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return arguments.handler(arguments) or 0
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError) as error:
+        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        print(f"error: {error.name} is missing; install the [{_EXTRAS[error.name]}] extra.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Stopped. Finished work is kept; the same command goes on from there.", file=sys.stderr)
+        return 130
+    return 1

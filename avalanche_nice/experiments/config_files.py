@@ -1,0 +1,108 @@
+"""Finding a config, and laying it over those it extends and under the command line's changes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from avalanche_nice.benchmarks.standard import READERS
+from avalanche_nice.experiments.config import Config, Training, suggestion, validated
+from avalanche_nice.experiments.plain_yaml import MOST_BYTES, parse_yaml
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds configs/ inside the package; a checkout holds it beside the package.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = (), changes: Mapping[str, Any] = {}) -> Config:
+    """A YAML file or a shipped config, then `changes` (a nested mapping), then `KEY=VALUE` overrides."""
+    values = _read(_find(str(name), Path()), ())
+    values = _laid_over(values, _with_absolute_paths(dict(changes), Path()))
+    # Shared keys go first, so that their place on the command line does not undo a method's own.
+    for override in sorted(overrides, key=lambda text: text.startswith("settings.")):
+        values = _laid_over(values, _with_absolute_paths(parse_override(override), Path()))
+    return validated(Config, values, f"Config {name}")
+
+
+def parse_override(text: str) -> dict[str, Any]:
+    """`a.b=1` as {"a": {"b": 1}}."""
+    key, equals, value = text.partition("=")
+    if not equals or not key:
+        raise ValueError(f"Cannot read the setting {text!r}; write KEY=VALUE, such as data.episodes=5.")
+    # As YAML, a lone comma or bar would be punctuation.
+    return nested(
+        key.strip(), value if value in (",", "|", "\t") else parse_yaml(value, f"the setting {text!r}")
+    )
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(below)
+    for key, value in above.items():
+        both_are_sections = isinstance(value, dict) and isinstance(below.get(key), dict)
+        result[key] = merged(below[key], value) if both_are_sections else value
+    return result
+
+
+def shipped_configs() -> list[str]:
+    paths = (path.relative_to(SHIPPED).with_suffix("") for path in SHIPPED.rglob("*.yaml"))
+    return sorted(path.as_posix() for path in paths if not path.name.startswith("_"))
+
+
+def _find(name: str, folder: Path) -> Path:
+    for path in (folder / Path(name).expanduser(), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
+        if path.is_file():
+            return path.resolve()
+    raise FileNotFoundError(
+        f"Config {name} is neither a file nor a shipped config; {suggestion(name, shipped_configs())}"
+    )
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path in extended_by:
+        raise ValueError(f"Config {path} extends itself.")
+    with path.open("rb") as file:
+        values = parse_yaml(file.read(MOST_BYTES + 1), str(path))
+    if not isinstance(values, dict):
+        raise ValueError(f"Config {path} must hold `key: value` lines.")
+    parent = values.pop("extends", None)
+    below = _read(_find(str(parent), path.parent), (*extended_by, path)) if parent else {}
+    return _laid_over(below, _with_absolute_paths(values, path.parent))
+
+
+def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """A shared key such as `lr` also replaces the methods' own values in the layers below."""
+    if isinstance(above.get("model"), str):
+        above = {**above, "model": {"name": above["model"]}}
+    below = dict(below)
+    shared = above.keys() & Training.model_fields.keys()
+    if isinstance(below.get("settings"), dict):
+        below["settings"] = {
+            method: {key: own[key] for key in own if key not in shared} if isinstance(own, dict) else own
+            for method, own in below["settings"].items()
+        }
+    old, new = below.get("model"), above.get("model")
+    # One model's keywords mean nothing to another.
+    if (
+        isinstance(old, dict)
+        and isinstance(new, dict)
+        and new.get("name", old.get("name")) != old.get("name")
+    ):
+        below["model"] = {key: old[key] for key in ("outputs", "init") if key in old}
+    return merged(below, above)
+
+
+def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    data = values.get("data")
+    if not isinstance(data, dict):
+        return values
+    paths = {
+        key: str((folder / Path(data[key]).expanduser()).resolve())
+        for key in ("source", "test", "root")
+        if isinstance(data.get(key), str) and not (key == "source" and data[key] in READERS)
+    }
+    return {**values, "data": {**data, **paths}}

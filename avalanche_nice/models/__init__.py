@@ -1,0 +1,1 @@
+"""The papers' networks, as plain modules that take `input_shape` and `num_classes`."""

@@ -1,0 +1,71 @@
+"""Building a model from plain values, so that a config or a saved run can describe it."""
+
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+from torch import nn
+
+MODELS = {
+    "mlp": "avalanche_nice.models.chains:MLP",
+    "small-cnn": "avalanche_nice.models.chains:SmallCNN",
+    "slim-vgg11": "avalanche_nice.models.chains:SlimVGG11",
+    "resnet18": "avalanche_nice.models.resnet:ResNet18",
+    "sleep-mlp": "avalanche_nice.models.sleep_mlp:SleepMLP",
+}
+
+
+class ModelRecipe(BaseModel):
+    """Keys other than the three below are keywords of the model's constructor."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    name: str = "auto"
+    outputs: PositiveInt | None = None
+    init: Literal["default", "kaiming"] = "default"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name == "auto" or self.name in MODELS
+
+    def resolved(self, input_shape: Sequence[int], n_classes: int) -> "ModelRecipe":
+        """The same recipe with nothing left to infer from the data."""
+        is_image = len(input_shape) == 3 and min(input_shape[1:]) >= 4
+        name = self.name if self.name != "auto" else "small-cnn" if is_image else "mlp"
+        return self.model_copy(update={"name": name, "outputs": self.outputs or n_classes})
+
+    def build(self, input_shape: Sequence[int]) -> nn.Module:
+        factory = find(MODELS.get(self.name, self.name), "model", ["auto", *MODELS])
+        keywords = dict(self.model_extra or {})
+        try:
+            if "input_shape" in inspect.signature(factory).parameters:
+                keywords["input_shape"] = tuple(input_shape)
+            model = factory(num_classes=self.outputs, **keywords)
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"Model {self.name} cannot be built from {keywords}: {error}") from error
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"Model {self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
+        if self.init == "kaiming":
+            model.apply(_kaiming_normal)
+        return model
+
+
+def find(name: str, kind: str, known: Sequence[str]) -> Any:
+    """The object that `package.module:name` stands for."""
+    if ":" not in name:
+        raise ValueError(f"Unknown {kind} {name!r}; use one of {', '.join(known)}, or package.module:name.")
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot import {kind} {name!r}: {error}. Is it installed or on PYTHONPATH?"
+        ) from error
+
+
+def _kaiming_normal(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Conv2d | nn.Linear):
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

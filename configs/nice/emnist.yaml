@@ -1,0 +1,15 @@
+extends: _grey.yaml
+paper: emnist
+data: {source: emnist, episodes: 13, normalize: unit}
+settings:
+  nice: &nice {batch_size: 32, lr: 0.005}
+  nice-logistic:
+    <<: *nice
+    detector_options: {C: 0.15, max_iter: 20}
+  icarl: {batch_size: 32, lr: 0.01}
+  tamil: {batch_size: 64, lr: 0.005}
+  xder: {batch_size: 128, lr: 0.001}
+  der: {batch_size: 32, lr: 0.001}  # Table 1 prints these two swapped.
+  er: {batch_size: 128, lr: 0.001}
+  fdr: {batch_size: 32, lr: 0.001}
+  agem: {batch_size: 128, lr: 0.001}  # The paper has no row for A-GEM; these are ER's.
