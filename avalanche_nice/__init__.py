@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from avalanche_nice.sleep import Sleep, SleepPlugin
     from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
 
+__version__ = "0.1.0"
+
 __all__ = [
     "FDR",
     "NICE",
