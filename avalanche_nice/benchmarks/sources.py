@@ -1,9 +1,13 @@
 """From a config's `data.source` to raw examples, whatever kind of file it names."""
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+
 from avalanche_nice.benchmarks.arrays import read_npy, read_npz
-from avalanche_nice.benchmarks.examples import Examples, Source, label_names
+from avalanche_nice.benchmarks.examples import Examples, Source
 from avalanche_nice.benchmarks.images import IMAGE_SUFFIXES, image_files, read_image_folder, read_images
 from avalanche_nice.benchmarks.preprocessing import InputFormat
 from avalanche_nice.benchmarks.settings import DataSettings
@@ -44,14 +48,29 @@ def read_labelled(path: Path, settings: DataSettings, like: InputFormat | None) 
     raise ValueError(f"Cannot read {path}: give an .npz file, a .csv file or a folder of image folders.")
 
 
-def read_unlabelled(path: Path, settings: DataSettings, like: InputFormat) -> Examples:
-    """Inputs to predict. Images are labelled with their own paths, and rows not at all."""
-    path = _existing(path)
-    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
-        files = image_files(path) if path.is_dir() else [path]
-        if not files:
-            raise ValueError(f"{path} holds no images.")
-        return Examples(read_images(files, like.image_shape(path), settings.memory_limit), label_names(files))
+def read_unlabelled(
+    paths: Sequence[Path], settings: DataSettings, like: InputFormat
+) -> Iterator[tuple[Path | None, Examples]]:
+    """Each table or array with its path; images come together, labelled with their paths."""
+    for are_images, group in groupby(map(_existing, paths), _holds_images):
+        if not are_images:
+            yield from ((path, _read_rows(path, settings, like)) for path in group)
+            continue
+        files = []
+        for path in group:
+            shape, found = like.image_shape(path), image_files(path) if path.is_dir() else [path]
+            if not found:
+                raise ValueError(f"{path} holds no images.")
+            files += found
+        names = np.array([str(file) for file in files], dtype=object)
+        yield None, Examples(read_images(files, shape, settings.memory_limit), names)
+
+
+def _holds_images(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _read_rows(path: Path, settings: DataSettings, like: InputFormat) -> Examples:
     if path.suffix.lower() == ".npz":
         source = read_npz(path, settings, labelled=False)
         examples = source.test or source.train

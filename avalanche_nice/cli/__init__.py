@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from avalanche_nice.cli import comparisons
+from avalanche_nice.cli import comparisons, saved_runs, sleep, studies
+from avalanche_nice.experiments import show_warnings_briefly
 
 # The packages of the optional extras, by the name that Python fails to import.
 _EXTRAS = {"submitit": "slurm", "optuna": "tune", "onnx": "onnx", "onnxscript": "onnx"}
@@ -16,12 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="avalanche-nice", description="Compare, tune and use continual learning methods."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (comparisons,):
+    for module in (comparisons, saved_runs, studies, sleep):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     # A config may name a model or strategy that lies in the working folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    show_warnings_briefly()
     try:
         return arguments.handler(arguments) or 0
     except BrokenPipeError:

@@ -1,5 +1,6 @@
 """The arguments that several commands share, and the objects made from them."""
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,12 @@ if TYPE_CHECKING:
     from avalanche_nice.experiments.sweep import Execution
 
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+
+def add_command(commands: Any, name: str, summary: str, handler: Any) -> ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(handler=handler)
+    return parser
 
 
 def positive(text: str) -> int:
@@ -81,6 +88,18 @@ def execution_of(arguments: Namespace) -> "Execution":
     resources = {key: value for text in arguments.resources for key, value in parse_override(text).items()}
     device = choose_device(arguments.device, must_be_here=arguments.cluster != "slurm")
     return Execution(device, arguments.jobs, arguments.threads, arguments.cluster, resources)
+
+
+def report_failures(records: list[dict[str, Any]], out: Path) -> int:
+    """The exit status of a sweep."""
+    from avalanche_nice.experiments.folder import ERROR
+    from avalanche_nice.experiments.tables import printable
+
+    failed = [record for record in records if "history" not in record]
+    for record in failed:
+        log = out / "runs" / record["run"] / ERROR
+        print(printable(f"error: {record['method']} failed: {record['error']} (see {log})"), file=sys.stderr)
+    return 1 if failed else 0
 
 
 def out_of(arguments: Namespace) -> Path:

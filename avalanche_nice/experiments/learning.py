@@ -1,52 +1,28 @@
 """One run: learning the episodes in turn, scoring after each, and going on from a checkpoint."""
 
-import dataclasses
 import platform
 import random
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from avalanche.core import SupervisedPlugin
 from tqdm import tqdm
 
 from avalanche_nice.benchmarks.stream import Stream
 from avalanche_nice.experiments.plan import Run, version_of
-from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
+from avalanche_nice.experiments.saved import SavedRun
+from avalanche_nice.experiments.scoring import EpochBar, Scoreboard, Tracer
+from avalanche_nice.training.checkpoint import load_checkpoint
 from avalanche_nice.training.metrics import average_forgetting
-from avalanche_nice.training.randomness import preserved_randomness
+from avalanche_nice.training.strategy import Strategy
 
 # What is known after one episode: plain values, since checkpoints and result files hold them.
 Scores = dict[str, Any]
 
-
-class Scoreboard(SupervisedPlugin):
-    """Counts the right answers of an evaluation, by class."""
-
-    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
-        self.right: Counter[int] = Counter()
-        self.asked: Counter[int] = Counter()
-
-    def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        self.asked.update(strategy.mb_y.tolist())
-        self.right.update(strategy.mb_y[strategy.mb_output.argmax(1) == strategy.mb_y].tolist())
-
-    def accuracy(self, classes: Sequence[int] | None = None) -> float:
-        classes = list(self.asked) if classes is None else classes
-        return 100 * sum(self.right[label] for label in classes) / sum(self.asked[label] for label in classes)
-
-
-class EpochBar(SupervisedPlugin):
-    def __init__(self, bar: tqdm) -> None:
-        super().__init__()
-        self.bar = bar
-
-    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        self.bar.update()
+_PACKAGES = ("avalanche_nice", "avalanche", "torch", "numpy", "sklearn")
 
 
 def start(run: Run, stream: Stream, device: str, plugins: tuple[Any, ...] = ()) -> Any:
@@ -65,30 +41,34 @@ def perform(
     show_progress: bool = False,
 ) -> dict[str, Any]:
     """Do the run, from `checkpoint` if that exists, and return its result."""
-    stream = run.stream()
+    stream, is_joint = run.stream(), run.strategy == "joint"
     benchmark = stream.benchmark()
-    episodes = (stream.benchmark(joint=True) if run.strategy == "joint" else benchmark).train_stream
+    episodes = (stream.benchmark(joint=True) if is_joint else benchmark).train_stream
     scoreboard = Scoreboard()
-    total = len(episodes) * run.training.epochs
-    with tqdm(
-        total=total, desc=run.method, unit="epoch", leave=False, disable=None if show_progress else True
-    ) as bar:
-        strategy = start(run, stream, device, (scoreboard, EpochBar(bar)))
+    tracers = [Tracer(run.trace, scoreboard, benchmark.test_stream[0])] if run.trace else []
+    total, disable = len(episodes) * run.training.epochs, None if show_progress else True
+    with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
+        strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))
+        saved = SavedRun(run, strategy, stream.class_names, stream.input_format, stream.scaling)
         # Avalanche's own strategies cannot save their memories.
-        checkpoint = checkpoint if hasattr(strategy, "state_dict") else None
+        checkpoint = checkpoint if isinstance(strategy, Strategy) else None
         history = (
             load_checkpoint(strategy, checkpoint)["history"] if checkpoint and checkpoint.exists() else []
         )
         bar.update(len(history) * run.training.epochs)
         for index in range(len(history), len(episodes)):
-            n_seen = len(stream.episodes) if run.strategy == "joint" else index + 1
-            train_seconds = _seconds(device, strategy.train, episodes[index])
-            with preserved_randomness():
-                eval_seconds = _seconds(device, strategy.eval, benchmark.test_stream[:n_seen])
-            scores = _scores(strategy, scoreboard, stream.episodes[:n_seen], history)
-            history.append(scores | {"train_seconds": train_seconds, "eval_seconds": eval_seconds})
+            seen = stream.episodes if is_joint else stream.episodes[: index + 1]
+            scores: Scores = {
+                "train_seconds": _seconds(device, strategy.train, episodes[index]),
+                "eval_seconds": _seconds(
+                    device, scoreboard.evaluate, strategy, benchmark.test_stream[: len(seen)]
+                ),
+            }
+            if tracers:
+                scores["trace"] = tracers[0].points
+            history.append(scores | _scores(strategy, scoreboard, seen, history))
             if checkpoint:
-                save_checkpoint(strategy, checkpoint, _description(run, stream) | {"history": history})
+                saved.save(checkpoint, history=history)
             on_episode(history)
     layers = strategy.summary().layers if hasattr(strategy, "predict_episode") else []
     return {
@@ -96,12 +76,11 @@ def perform(
         "accuracy_matrix": [scores["accuracy_by_episode"] for scores in history],
         "episodes": [[stream.class_names[label] for label in classes] for classes in stream.episodes],
         "neurons": [
-            {"layer": each.name, "spare": each.spare, "by_episode": [*each.by_episode]} for each in layers
+            {"layer": each.name, "spare": each.spare, "by_episode": each.by_episode} for each in layers
         ],
         "device": torch.cuda.get_device_name(device) if run.device_type == "cuda" else device,
         "threads": torch.get_num_threads(),
-        "versions": {"python": platform.python_version()}
-        | {name: version_of(name) for name in ("avalanche_nice", "avalanche", "torch", "numpy", "sklearn")},
+        "versions": {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES},
     }
 
 
@@ -119,19 +98,9 @@ def _scores(strategy: Any, scoreboard: Scoreboard, seen: list[list[int]], earlie
     }
 
 
-def _description(run: Run, stream: Stream) -> dict[str, Any]:
-    """All that a checkpoint needs to be used by itself."""
-    return {
-        "run": run.model_dump(mode="json"),
-        "class_names": stream.class_names,
-        "input_format": dataclasses.asdict(stream.input_format),
-        "scaling": dict(stream.scaling.state_dict()),
-    }
-
-
-def _seconds(device: str, work: Callable[[Any], object], argument: Any) -> float:
+def _seconds(device: str, work: Callable[..., object], *arguments: Any) -> float:
     began = time.perf_counter()
-    work(argument)
+    work(*arguments)
     if device.startswith("cuda"):
         torch.cuda.synchronize(device)
     return time.perf_counter() - began

@@ -46,10 +46,12 @@ _CHECKED_TYPES = [kind for plain in (int, float, bool) for kind in (plain, plain
 
 def method_settings(config: Config, method: str) -> tuple[str, Training, dict[str, Any]]:
     """The method's strategy name, its training settings, and the keywords of its constructor."""
-    own = dict(config.settings.get(method, {}))
-    strategy = str(own.pop("based_on", method))
-    if strategy != method:
+    own: dict[str, Any] = {}
+    strategy, visited = method, set()
+    while strategy not in visited:
+        visited.add(strategy)
         own = merged(config.settings.get(strategy, {}), own)
+        strategy = str(own.pop("based_on", strategy))
     given = {key: getattr(config, key) for key in Training.model_fields}
     values = given | _OWN_DEFAULTS.get(strategy, {}) | own
     shared = {key: values.pop(key) for key in Training.model_fields}

@@ -26,6 +26,13 @@ from avalanche_nice.training.checks import check_labels, count_outputs
 _last_loaded: dict[str, Source] = {}
 
 
+class Trace(BaseModel):
+    """Score episode 1 after `every` updates, in the first `epochs` of each episode."""
+
+    every: int
+    epochs: int
+
+
 class Run(BaseModel):
     """`budget` is 0 for a method without a memory. `keywords` go to the strategy's constructor."""
 
@@ -44,6 +51,7 @@ class Run(BaseModel):
     code_digest: str
     device_type: str
     paper: str | None
+    trace: Trace | None = None
 
     @property
     def data_key(self) -> str:

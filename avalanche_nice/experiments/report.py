@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 
 from avalanche_nice.experiments import figures, folder, tables
 from avalanche_nice.experiments.folder import Record
-from avalanche_nice.training.files import atomic_path
 
 _TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
 _NOTE = (
@@ -82,9 +81,8 @@ def _figures(records: list[Record]) -> Iterator[tuple[str, str, Figure]]:
 
 
 def _embedded(figure: Figure, caption: str, path: Path) -> str:
-    picture, caption = figures.as_png(figure), html.escape(caption)
-    with atomic_path(path) as draft:
-        draft.write_bytes(picture)
+    figures.save(figure, path)
+    picture, caption = path.read_bytes(), html.escape(caption)
     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
     image = f'<img alt="{caption}" width="{figure.get_figwidth() * 90:.0f}" src="{source}">'
     return f"<figure><figcaption>{caption}</figcaption>{image}</figure>"

@@ -64,6 +64,10 @@ def mean_and_spread(values: pd.Series) -> str:
     return f"{values.mean():.1f}" + (f" ± {values.std():.1f}" if len(values) > 1 else "")
 
 
+def rounded(table: pd.DataFrame) -> pd.DataFrame:
+    return table.map(lambda cell: cell if isinstance(cell, str) else "-" if pd.isna(cell) else f"{cell:.1f}")
+
+
 def budget_name(budget: float) -> str:
     return f"x{budget:g}" if budget else "-"
 

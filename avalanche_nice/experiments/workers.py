@@ -10,6 +10,8 @@ from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
 
+from avalanche_nice.experiments import show_warnings_briefly
+
 # An item, and the error if its process died.
 Outcome = tuple[Any, BaseException | None]
 
@@ -26,7 +28,7 @@ def in_workers(
 
     def new_pool() -> ProcessPoolExecutor:
         environment = dict.fromkeys(_THREAD_VARIABLES, str(threads))
-        return ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),), env=environment)
+        return ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=environment)
 
     def feed(worker: int) -> None:
         if waiting:
@@ -86,7 +88,7 @@ def on_cluster(
             job.cancel(check=False)
 
 
-def _end_with(parent: int) -> None:
+def _start_worker(parent: int) -> None:
     """A sweep that is killed must not leave workers training, and holding their runs' locks."""
 
     def watch() -> None:
@@ -94,4 +96,5 @@ def _end_with(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    show_warnings_briefly()
     threading.Thread(target=watch, daemon=True).start()

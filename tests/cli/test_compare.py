@@ -1,0 +1,152 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from commands import NAMES, results, run, write_table
+from helpers import same_weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from avalanche_nice.experiments.config_files import load_config
+from avalanche_nice.experiments.learning import start
+from avalanche_nice.experiments.plan import plan_runs
+
+REPLAY = ["xder", "fdr", "tamil", "er", "der", "gdumb", "agem", "icarl"]
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_help_imports_no_heavy_package():
+    program = "import sys, avalanche_nice.cli as c\ntry: c.main(['--help'])\nfinally: print(*sys.modules)"
+    root = Path(__file__).parents[2]
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root).stdout
+    assert "compare" in printed
+    assert not {"torch", "numpy", "pandas", "pydantic"} & set(printed.split())
+
+
+def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
+    methods = ["nice", "nice-logistic", *REPLAY, "naive", "joint"]
+    assert run("compare small.yaml --out out --set settings.gdumb.epochs=8 --methods", *methods) == 0
+    table = results("out").set_index("method")
+    assert sorted(table.index) == sorted(methods)
+    assert table.loc[["nice", "er", "joint"], "accuracy"].min() > 90 > table.loc["naive", "accuracy"]
+    # 40 patterns of 6 classes over 12 + 48 + 6 neurons are 1,980 bytes, or 41 inputs of 48 bytes.
+    assert table.loc[["nice", "nice-logistic"], "memory_bytes"].between(1, 1980).all()
+    assert set(table.loc[REPLAY, "mem_size"]) == {41}
+    assert table.loc["er", "memory_bytes"] == 41 * (48 + 8)
+    assert table.loc["nice", "accuracy_given_episode"] >= table.loc["nice", "accuracy"]
+
+    result = json.loads(Path("out/runs", table.loc["naive", "run"], "result.json").read_text())
+    (a,), (b, c), (d, e, f) = result["accuracy_matrix"]
+    assert table.loc["naive", "accuracy"] == pytest.approx((d + e + f) / 3, abs=1e-3)
+    assert table.loc["naive", "forgetting"] == pytest.approx((max(a, b) - d + c - e) / 2, abs=1e-3)
+    assert result["episodes"] == [NAMES[:2], NAMES[2:4], NAMES[4:]]
+
+    log = EventAccumulator(f"out/tensorboard/{table.loc['nice', 'run']}").Reload()
+    for tag in (
+        "accuracy",
+        "forgetting",
+        "memory_bytes",
+        "NICE/live_weights",
+        "NICE/context_accuracy/test_stream",
+    ):
+        assert [event.step for event in log.Scalars(tag)] == [1, 2, 3]
+    assert "_hparams_/session_start_info" in log.PluginTagToContent("hparams")
+
+    page = Path("out/report.html").read_text()
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
+    printed = capsys.readouterr().out
+    for name in ("results.csv", "tables.md", "tables.tex"):
+        Path("out", name).unlink()
+    assert run("report out") == 0
+    assert capsys.readouterr().out == printed
+    assert f"{table.loc['naive', 'accuracy']:.1f}" in Path("out/tables.tex").read_text()
+
+
+def test_budgets_scale_both_kinds_of_memory_and_skip_methods_without_one():
+    runs = plan_runs(load_config("small.yaml", ["methods=[nice, agem, naive]", "budgets=[1, 4]"]))
+    sizes = [
+        (each.budget, each.keywords.get("memory_per_class"), each.keywords.get("mem_size")) for each in runs
+    ]
+    assert sizes == [(1, 40, None), (4, 160, None), (1, None, 41), (4, None, 165), (0, None, None)]
+
+
+def test_methods_share_their_start_for_a_seed():
+    runs = plan_runs(
+        load_config("small.yaml", ["methods=[nice, xder]", "seeds=[1, 2]", "data.class_order=shuffled"])
+    )
+    nice, xder, other, _ = [
+        (each.stream().class_names, start(each, each.stream(), "cpu").model) for each in runs
+    ]
+    assert nice[0] == xder[0] != other[0]
+    assert same_weights(nice[1], xder[1]) and not same_weights(nice[1], other[1])
+
+
+def test_only_what_is_missing_or_changed_is_run():
+    log, command = Path("episodes.log"), "compare small.yaml --out out --methods own_methods:WatchedFDR"
+
+    def episodes_trained(more=""):
+        log.write_text("")
+        assert run(f"{command} {more}") == 0
+        return len(log.read_text())
+
+    assert episodes_trained() == 3
+    assert episodes_trained("--seeds 0 1") == 3
+    both_seeds = results("out")
+    assert episodes_trained("--set lr=1e-9") == 3
+    assert results("out")["seed"].tolist() == [0]
+    Path("moved").mkdir()
+    Path("animals.csv").rename("moved/animals.csv")
+    assert episodes_trained("--dataset moved/animals.csv") == 0
+    pd.testing.assert_frame_equal(results("out"), both_seeds)
+    write_table("animals.csv", seed=1)
+    assert episodes_trained() == 3
+
+
+def test_hostile_looking_names_stay_text(project):
+    name = "=../<script>$\\frac{$_&"
+    settings = {name: {"based_on": "naive"}}
+    Path("named.yaml").write_text(
+        json.dumps({"extends": "small.yaml", "name": "../..", "settings": settings})
+    )
+    assert run("compare named.yaml --out out --methods", name) == 0
+    assert results("out")["method"].tolist() == [f"'{name}"]
+    assert "<script>" not in Path("out/report.html").read_text() + Path("out/tables.md").read_text()
+    assert [bool(re.fullmatch(r"[\w-]+", path.name)) for path in Path("out/runs").iterdir()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nice/fashon", "did you mean 'nice/fashion'"),
+        ("small.yaml --set epoch=3", "unknown key 'epoch'"),
+        ("small.yaml --set lr=fast", "lr='fast'"),
+        ("small.yaml --set lr", "write KEY=VALUE"),
+        ("small.yaml --set settings.nice.phase_epoch=1", "did you mean 'phase_epochs'"),
+        ("small.yaml --set settings.nice.activation_fraction=2", "activation_fraction=2"),
+        ("small.yaml --set settings.nicee.lr=1", "did you mean 'nice'"),
+        ("small.yaml --methods naive nice --set epochs=1", "too few for phases"),
+        ("small.yaml --set model.outputs=4", "Label 4 does not fit"),
+        ("small.yaml --methods naive err", "Unknown method 'err'"),
+        ("small.yaml --methods pathlib:Path", "not an Avalanche strategy"),
+        ("small.yaml --dataset absent.csv", "absent.csv does not exist"),
+        ("small.yaml --budgets 0", "budgets.0=0"),
+        ("small.yaml --device gpu", "Unknown device"),
+        ("small.yaml --device cuda:99", "no device cuda:99"),
+        ("nice/mnist --data-root absent", "absent does not exist"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_any_training(capsys, arguments, message):
+    assert run(f"compare {arguments} --out out") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("out").exists()
+
+
+@pytest.mark.gpu
+def test_workers_share_a_gpu():
+    assert run("compare small.yaml --methods nice er xder --jobs 2 --device cuda --out out") == 0
+    assert results("out")["accuracy"].min() > 60

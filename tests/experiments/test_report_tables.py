@@ -1,0 +1,42 @@
+import pandas as pd
+
+from avalanche_nice.experiments import tables
+from avalanche_nice.experiments.folder import spreadsheet_csv
+from avalanche_nice.experiments.paper import has_papers_form, papers_figure
+from avalanche_nice.experiments.sweep import worker_devices
+
+
+def record(method, seed, accuracy, budget=1):
+    scores = {"accuracy": accuracy, "forgetting": 5, "memory_bytes": 9, "train_seconds": 1, "eval_seconds": 1}
+    names = {"dataset": "fashion", "paper": "fashion", "method": method, "run": "", "keywords": {}}
+    return names | {"budget": budget, "seed": seed, "history": [scores | {"published": {}}]}
+
+
+def test_a_table_sets_the_papers_figure_beside_our_mean_and_deviation():
+    records = [record("er", seed, accuracy, 2) for seed, accuracy in enumerate((60, 62, 64))]
+    table = tables.measure_table([*records, record("own", 0, 50)], "accuracy")
+    assert table.columns.tolist() == ["method", "budget", "fashion", "fashion (paper)"]
+    assert table.to_numpy().tolist() == [["own", "x1", "50.0", ""], ["er", "x2", "62.0 ± 2.0", "66.6 ± 1.7"]]
+
+
+def test_the_papers_figures_are_those_of_tables_4_and_5():
+    assert papers_figure("accuracy", "mnist", "nice-logistic", 1) == (83.4, 0.8)
+    assert papers_figure("accuracy", "tiny-imagenet", "naive", 0) == (10.2, 0.4)
+    assert papers_figure("forgetting", "cifar10", "tamil", 4) == (55.8, 7.5)
+    assert papers_figure("forgetting", "cifar10", "er", 1) is None
+    assert has_papers_form("cifar10", (3, 32, 32), [[0, 1]] * 5)
+    assert not has_papers_form("cifar10", (3, 32, 32), [[0]] * 10)
+
+
+def test_names_stay_text_in_every_format():
+    table = pd.DataFrame({"method": ["=<b>&_$|\\x"]})
+    assert "<td>=&lt;b&gt;&amp;_$|\\x</td>" in tables.as_html(table)
+    assert r"=\textless{}b\textgreater{}\&\_\$\textbar{}\textbackslash{}x \\" in tables.as_latex(table)
+    assert r"| =&lt;b&gt;&amp;\_\$\|\\x |" in tables.as_markdown(table)
+    cells = pd.DataFrame({"label": ["=1+1", "@a", "-1", "a,b"], "change": [-1.5, 0, 1e6, 2]})
+    assert spreadsheet_csv(cells) == "label,change\n'=1+1,-1.5\n'@a,0\n-1,1000000\n\"a,b\",2\n"
+
+
+def test_workers_take_the_gpus_in_turn():
+    assert worker_devices("cuda", 3, n_gpus=2) == ["cuda:0", "cuda:1", "cuda:0"]
+    assert worker_devices("cuda:1", 2, n_gpus=2) == ["cuda:1", "cuda:1"]
