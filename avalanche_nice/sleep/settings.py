@@ -1,0 +1,133 @@
+"""The settings of a sleep phase."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from avalanche_nice.training.checks import require_at_least
+
+# One number for all layers, one for each layer, or three: the first layer, those between, the output.
+PerLayer = float | Sequence[float]
+
+STIMULI = ("mean", "window", "active")
+
+# What a setting left at None stands for. Without `thresholds` the first table applies, with them the second.
+CALIBRATED: dict[str, PerLayer] = {
+    "decay": (0.945, 0.96, 0.76),
+    "steepness": 10.0,
+    "activity": (0.11, 0.11, 0.33),
+    "depression": (4.5, 0.45, 0.75),
+    "potentiation": (0.1, 0.1, 0.6),
+}
+PUBLISHED: dict[str, PerLayer] = {
+    "decay": 0.999,
+    "steepness": 1000.0,
+    "scales": 1.0,
+    "increase": 0.01,
+    "decrease": 0.001,
+}
+
+_POSITIVE = ("a positive number", lambda value: value > 0)
+_NOT_NEGATIVE = ("a number of at least 0", lambda value: value >= 0)
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "input_rate": _POSITIVE,
+    "window": ("a share of the image's side, in (0, 1]", lambda value: 0 < value <= 1),
+    "decay": ("a value in [0, 1)", lambda value: 0 <= value < 1),
+    "activity": ("a value in (0, 1)", lambda value: 0 < value < 1),
+    "thresholds": _POSITIVE,
+    "scales": _POSITIVE,
+    **dict.fromkeys(("steepness", "depression", "potentiation", "increase", "decrease"), _NOT_NEGATIVE),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SleepSettings:
+    """By default each layer's constants are calibrated; `thresholds` selects the published, fixed ones.
+
+    Args:
+        layers: Names of the linear layers that sleep, ending at the output. By default, all trainable ones.
+        steps: Length of the first sleep phase.
+        extra_steps: Steps added for each earlier episode.
+        stimulus: "mean" shows the whole mean input, "window" a random part of it at each step, and "active"
+            every input that was ever active.
+        window: The window's share of an image's side.
+        input_rate: An input of intensity 1 spikes with probability 0.002 * input_rate at each step.
+        decay: Share of its potential that a neuron keeps from one step to the next.
+        steepness: How sharply plasticity ends at positive weights; calibrated, in units of the layer's
+            root mean square weight.
+        activity: Calibrated only. Share of the freely running potentials that lie above the threshold.
+        depression: Calibrated only. Drive that a neuron loses over the phase if it fires in that share of
+            the steps, in standard deviations of the layer's drive.
+        potentiation: Calibrated only. Gain of the inputs that spiked, relative to the loss of the others.
+        thresholds: The paper's thresholds, for weights scaled by the layer's largest activation.
+        scales: With `thresholds` only. The paper's synaptic scaling factors.
+        increase: With `thresholds` only. Gain of a weight whose input spiked.
+        decrease: With `thresholds` only. Loss of every other weight.
+    """
+
+    layers: Sequence[str] | None = None
+    steps: int = 1000
+    extra_steps: int = 0
+    stimulus: str = "mean"
+    window: float = 0.4
+    input_rate: float = 150.0
+    decay: PerLayer | None = None
+    steepness: PerLayer | None = None
+    activity: PerLayer | None = None
+    depression: PerLayer | None = None
+    potentiation: PerLayer | None = None
+    thresholds: PerLayer | None = None
+    scales: PerLayer | None = None
+    increase: PerLayer | None = None
+    decrease: PerLayer | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, steps=self.steps)
+        require_at_least(0, extra_steps=self.extra_steps)
+        if self.layers is not None and not (isinstance(self.layers, list | tuple) and self.layers):
+            raise ValueError(f"layers={self.layers!r} is not a list of module names, such as ['fc1', 'fc2'].")
+        if self.stimulus not in STIMULI:
+            raise ValueError(f"stimulus={self.stimulus!r} is unknown; use one of {', '.join(STIMULI)}.")
+        for name, (allowed, is_allowed) in _RANGES.items():
+            value = getattr(self, name)
+            is_per_layer = name not in ("input_rate", "window")
+            if value is None and is_per_layer:
+                continue
+            numbers = value if is_per_layer and isinstance(value, list | tuple) and value else [value]
+            if not all(isinstance(x, Real) and math.isfinite(x) and is_allowed(float(x)) for x in numbers):
+                raise ValueError(f"{name}={value!r} is out of range; use {allowed}.")
+        for name in sorted((CALIBRATED.keys() | PUBLISHED.keys()) - self._defaults.keys()):
+            if getattr(self, name) is not None:
+                remedy = "give thresholds too" if self.is_calibrated else "leave thresholds out"
+                raise ValueError(f"{name} would have no effect; {remedy}, or remove {name}.")
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.thresholds is None
+
+    def per_layer(self, n_layers: int) -> list[dict[str, float]]:
+        """The values of the settings that apply, for each layer of a head."""
+        columns = {}
+        for name, default in self._defaults.items():
+            value = getattr(self, name)
+            columns[name] = _spread(name, default if value is None else value, n_layers)
+        return [{name: column[k] for name, column in columns.items()} for k in range(n_layers)]
+
+    @property
+    def _defaults(self) -> dict[str, PerLayer]:
+        return CALIBRATED if self.thresholds is None else {**PUBLISHED, "thresholds": self.thresholds}
+
+
+def _spread(name: str, value: PerLayer, n_layers: int) -> list[float]:
+    if not isinstance(value, Sequence):
+        return [value] * n_layers
+    if len(value) == n_layers:
+        return list(value)
+    if len(value) == 3:
+        first, between, output = value
+        return [output] if n_layers == 1 else [first, *[between] * (n_layers - 2), output]
+    raise ValueError(
+        f"{name} has {len(value)} values, but {n_layers} layer(s) sleep; give one number, one for each "
+        "layer, or three (first layer, layers between, output layer)."
+    )

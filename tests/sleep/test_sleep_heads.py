@@ -1,0 +1,143 @@
+import copy
+import re
+
+import pytest
+import torch
+from avalanche.models import MTSimpleMLP, SimpleMLP
+from helpers import same_weights
+from sleep_helpers import mlp
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+
+from avalanche_nice.models.sleep_mlp import SleepMLP
+from avalanche_nice.sleep import sleep_once
+from avalanche_nice.sleep.head import find_head
+
+
+class Wired(nn.Module):
+    """Three layers, registered out of order, and a forward pass of the test's choosing."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.c, self.a, self.b, self.wiring = nn.Linear(8, 3), nn.Linear(8, 8), nn.Linear(8, 8), wiring
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def between(module):
+    return nn.Sequential(nn.Linear(8, 8), module, nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+def altered(change):
+    model = between(nn.ReLU())
+    change(model[0])
+    return model
+
+
+def changed_names(model, x, **options):
+    before = copy.deepcopy(model.state_dict())
+    sleep_once(model, x, seed=0, steps=200, **options)
+    return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+def test_head_is_found_in_call_order_however_it_is_spelt():
+    model = Wired(lambda m, x: F.log_softmax(m.c(input=m.b(F.relu(m.a(x), inplace=True)).clamp(min=0)), 1))
+    assert [*find_head(model, torch.rand(2, 8)).layers] == ["a", "b", "c"]
+
+
+def test_both_forms_of_dropout_are_understood():
+    x = torch.rand(2, 1, 28, 28)
+    old, new = find_head(SleepMLP(hidden=[9], dropout=0.25), x), find_head(SimpleMLP(hidden_size=9), x)
+    assert old.gains == pytest.approx([0.75, 1]) and new.gains == [1, 1]
+    assert old.image_size == new.image_size == (28, 28)
+
+
+def test_only_the_head_of_a_conv_net_sleeps():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), mlp(64, 20, 3)).train()
+    assert changed_names(model, torch.randn(40, 1, 6, 6)) == {"3.1.weight", "3.3.weight", "3.3.bias"}
+    assert all(module.training for module in model.modules())
+
+
+def test_frozen_backbone_is_left_alone():
+    model = between(nn.GELU())
+    model[0].requires_grad_(False)
+    # GELU's output can be negative, so the head's first bias follows its weights.
+    assert changed_names(model, torch.rand(40, 8)) == {"2.weight", "2.bias", "4.weight", "4.bias"}
+
+
+def test_integer_inputs_reach_the_head_through_an_embedding():
+    model = nn.Sequential(nn.Embedding(9, 4), mlp(12, 3))
+    assert changed_names(model, torch.randint(9, (40, 3))) == {"1.1.weight", "1.1.bias"}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: between(nn.Tanh()),
+        lambda: between(nn.LeakyReLU()),
+        lambda: between(nn.ReLU6()),
+        lambda: between(nn.Identity()),
+        lambda: between(nn.Sequential(nn.LayerNorm(8), nn.ReLU())),
+        lambda: altered(parametrizations.weight_norm),
+        lambda: altered(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)),
+        lambda: Wired(lambda m, x: m.c(m.b(h := m.a(x).relu()).relu() + h)),
+        lambda: Wired(lambda m, x: m.c(m.a(m.a(x).relu()).relu())),
+        lambda: Wired(lambda m, x: m.c(m.b(m.a(x[:, None]).relu()[:, 0]).relu())),
+    ],
+)
+def test_what_cannot_spike_is_refused_with_a_remedy_that_works(build):
+    model, x = build(), torch.rand(40, 8)
+    with pytest.raises(ValueError, match="cannot be turned into spiking neurons") as refusal:
+        sleep_once(model, x)
+    layers = re.findall(r"'(\w+)'", str(refusal.value).partition("layers=")[2])
+    assert {name.partition(".")[0] for name in changed_names(model, x, layers=layers)} == set(layers)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "cause"),
+    [
+        (lambda: Wired(lambda m, x: m.c(m.a(x).relu()) + 9 * m.b(x)[:, :3]), {}, "to end with"),
+        (lambda: between(nn.ReLU()), {"layers": ["0", "2"]}, "to end with '2'"),
+        (lambda: between(nn.ReLU()), {"layers": ["fc"]}, r"linear layers are \['0', '2', '4'\]"),
+        (lambda: Wired(lambda m, x: m.c(x)), {"layers": ["b", "c"]}, "does not call"),
+        (lambda: between(nn.ReLU()).requires_grad_(False), {}, "trainable nn.Linear"),
+        (lambda: between(nn.ReLU()), {"thresholds": [1, 2]}, "2 values, but 3 layer"),
+        (lambda: nn.DataParallel(mlp(8, 3)).cpu(), {}, "model.module"),
+        (lambda: MTSimpleMLP(input_size=8), {}, "one shared head"),
+        (lambda: mlp(7, 3), {}, r"inputs of shape \(8,\)"),
+    ],
+)
+def test_refusals_name_the_cause_and_change_nothing(build, options, cause):
+    model = build()
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=cause):
+        sleep_once(model, torch.rand(10, 8), **options)
+    assert same_weights(model, before)
+
+
+def test_float64_weights_keep_their_digits_where_sleep_changes_nothing():
+    model = mlp(8, 6, 3).double()
+    for weights in model.parameters():
+        weights.data += 1e-12
+    before = copy.deepcopy(model)
+    sleep_once(model, torch.rand(10, 8).numpy(), depression=[0, 1])
+    assert torch.equal(model[1].weight, before[1].weight) and torch.equal(model[1].bias, before[1].bias)
+    assert not torch.equal(model[3].weight, before[3].weight)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "silent"),
+    [(torch.ones(5, 8), {"thresholds": [0.1, 1e9]}, "in '3',"), (torch.zeros(5, 8), {}, "in '1', '3',")],
+)
+def test_silent_layers_are_reported(x, options, silent):
+    with pytest.warns(UserWarning, match=f"No neuron fired during sleep {silent}"):
+        assert sleep_once(mlp(8, 20, 3), x, **options)[-1].spikes == 0
+
+
+def test_sleep_that_overflows_is_undone():
+    model, before = mlp(8, 20, 3), mlp(8, 20, 3)
+    with pytest.raises(ValueError, match="NaN or infinite and was undone"):
+        sleep_once(model, torch.rand(5, 8), thresholds=0.1, increase=3e38, decrease=3e38)
+    assert same_weights(model, before)

@@ -1,0 +1,216 @@
+import copy
+import itertools
+
+import pytest
+import torch
+from avalanche.logging import TensorboardLogger
+from avalanche.models import IncrementalClassifier
+from avalanche.training import AGEM, DER, EWC, GDumb, ICaRL, Naive, Replay
+from avalanche.training.plugins import EvaluationPlugin
+from helpers import accuracy, benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
+from sklearn.datasets import load_digits
+from sleep_helpers import mlp, sleep_for
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from avalanche_nice import SleepPlugin, load_checkpoint, save_checkpoint
+from avalanche_nice.sleep import SleepSettings
+
+
+def stock(kind, model, plugins, lr=0.05, **options):
+    common = {"optimizer": torch.optim.SGD(model.parameters(), lr=lr), "evaluator": None, "plugins": plugins}
+    common |= {"train_mb_size": 16, "eval_mb_size": 64}
+    if kind is ICaRL:
+        parts = {"feature_extractor": model[:-1], "classifier": model[-1], "buffer_transform": None}
+        return ICaRL(**parts, memory_size=12, fixed_memory=True, **common)
+    return kind(model=model, criterion=nn.CrossEntropyLoss(), **common, **options)
+
+
+def test_default_sleep_recovers_forgotten_digits():
+    digits = load_digits()
+    x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    episodes = [(label, label + 1) for label in range(0, 10, 2)]
+    benchmark = benchmark_of(dataset_of(x[:1400], y[:1400]), dataset_of(x[1400:], y[1400:]), episodes)
+    scores = []
+    for options in ({}, {"depression": 0}):
+        strategy = sleep_for(mlp(64, 200, 10), lr=0.1, train_epochs=4, **options)
+        strategy.train(benchmark.train_stream)
+        scores.append(accuracy(strategy, benchmark.test_stream))
+    assert scores[0] > scores[1] + 0.1
+
+
+def test_sleep_without_plasticity_is_naive_training():
+    benchmark = blob_benchmark()
+    ours = sleep_for(mlp(12, 20, 6), thresholds=0.1, increase=0, decrease=0)
+    ours.optimizer.param_groups[0]["momentum"] = 0
+    theirs = stock(Naive, mlp(12, 20, 6), [])
+    for strategy in (ours, theirs):
+        torch.manual_seed(1)
+        strategy.train(benchmark.train_stream)
+    assert same_weights(ours.model, theirs.model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Naive, {}),
+        (Replay, {"mem_size": 12}),
+        (GDumb, {"mem_size": 12}),
+        (DER, {"mem_size": 24}),
+        (AGEM, {"patterns_per_exp": 8}),
+        (EWC, {"ewc_lambda": 0.1}),
+        (ICaRL, {}),
+    ],
+)
+def test_plugin_joins_avalanches_strategies_and_averages_only_the_stream(kind, options):
+    benchmark, plugin = blob_benchmark(((0, 1, 2), (3, 4)), per_class=16), SleepPlugin(steps=100)
+    stock(kind, mlp(12, 20, 5), [plugin], **options).train(benchmark.train_stream)
+    assert [report.weight_change > 0 for report in plugin.reports] == [True, True]
+    x = tensors_of(*benchmark.train_stream)[0]
+    torch.testing.assert_close(plugin.statistics.mean, x.mean(0))
+    assert torch.equal(plugin.statistics.floor, x.amin(0).clamp(max=0))
+
+
+def test_growing_head_sleeps():
+    strategy = sleep_for(nn.Sequential(nn.Linear(12, 20), nn.ReLU(), IncrementalClassifier(20)))
+    strategy.train(blob_benchmark().train_stream)
+    assert [report.name for report in strategy.sleep_plugin.reports] == ["0", "2.classifier"]
+
+
+@pytest.mark.parametrize(("when", "expected"), [("each", [True, True, True]), ("end", [False, False, True])])
+def test_schedule(when, expected):
+    strategy, slept = sleep_for(mlp(12, 20, 6), when=when), []
+    for experience in blob_benchmark().train_stream:
+        strategy.sleep_plugin.reports = []
+        strategy.train(experience)
+        slept.append(bool(strategy.sleep_plugin.reports))
+    assert slept == expected
+
+
+def test_phases_lengthen_by_extra_steps():
+    strategy = sleep_for(mlp(12, 20, 6), steps=100, extra_steps=50)
+    strategy.train(blob_benchmark().train_stream)
+    report = strategy.sleep_plugin.reports[0]
+    assert report.spikes / report.firing_rate / 20 == pytest.approx(200)
+
+
+@pytest.mark.parametrize(("shift", "stimulus", "vectors"), [(9, "mean", 1), (0, "mean", 2), (9, "active", 2)])
+def test_memory_is_a_vector_for_each_statistic(shift, stimulus, vectors):
+    x, y = blobs(range(4))
+    benchmark = benchmark_of(dataset_of(x + shift, y), dataset_of(x, y), [(0, 1), (2, 3)])
+    strategy = sleep_for(mlp(12, 20, 4), lr=1e-3, stimulus=stimulus)
+    strategy.train(benchmark.train_stream)
+    kept = [
+        value for value in strategy.sleep_plugin.state_dict()["statistics"].values() if torch.is_tensor(value)
+    ]
+    assert (
+        strategy.memory_bytes == sum(value.untyped_storage().nbytes() for value in kept) == vectors * 12 * 4
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"when": "end", "stimulus": "active"}, {"thresholds": 0.2, "stimulus": "window"}]
+)
+def test_resumed_run_equals_an_unbroken_one(options, tmp_path):
+    episodes = blob_benchmark().train_stream
+    unbroken = sleep_for(mlp(12, 20, 6), extra_steps=10, **options)
+    unbroken.train(episodes[0])
+    save_checkpoint(unbroken, tmp_path / "sleep.pt")
+    unbroken.train(episodes[1:])
+
+    model = mlp(12, 20, 6)
+    torch.manual_seed(99)
+    resumed = sleep_for(model, extra_steps=10, **options)
+    load_checkpoint(resumed, tmp_path / "sleep.pt")
+    resumed.train(episodes[1:])
+    assert same_weights(resumed.model, unbroken.model)
+
+
+def test_checkpoint_without_the_statistics_for_the_stimulus_is_refused(tmp_path):
+    strategy = sleep_for(mlp(12, 20, 6))
+    strategy.train(blob_benchmark().train_stream[0])
+    save_checkpoint(strategy, tmp_path / "sleep.pt")
+    with pytest.raises(ValueError, match="without stimulus='active'"):
+        load_checkpoint(sleep_for(mlp(12, 20, 6), stimulus="active"), tmp_path / "sleep.pt")
+
+
+def test_failed_sleep_names_the_episode_and_leaves_earlier_ones_intact():
+    strategy, episodes = sleep_for(mlp(12, 20, 6)), blob_benchmark().train_stream
+    strategy.train(episodes[0])
+    model, mean = copy.deepcopy(strategy.model), strategy.sleep_plugin.statistics.mean.clone()
+    strategy.sleep_plugin.settings = SleepSettings(thresholds=0.1, increase=3e38, decrease=3e38)
+    with pytest.raises(ValueError, match=r"NaN or infinite.*episode 2"):
+        strategy.train(episodes[1])
+    assert same_weights(strategy.model, model)
+    assert torch.equal(strategy.sleep_plugin.statistics.mean, mean) and strategy.sleep_plugin.episodes == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "lr", "cause"), [(torch.nan, 0.05, "check the data"), (1.0, 1e30, "diverged")]
+)
+def test_plugin_stops_a_stock_strategy_that_went_non_finite(value, lr, cause):
+    x, y = blobs(range(2))
+    x[5, 0] = value
+    benchmark, plugin = benchmark_of(dataset_of(x, y), dataset_of(x, y), [(0, 1)]), SleepPlugin()
+    with pytest.raises(ValueError, match=f"{cause}.*episode 1"):
+        stock(Naive, mlp(12, 20, 2), [plugin], lr=lr).train(benchmark.train_stream[0])
+    assert plugin.statistics.count == 0
+
+
+def test_unsuitable_model_is_refused_before_training():
+    model = nn.Sequential(nn.Linear(12, 8), nn.Tanh(), nn.Linear(8, 6))
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=r"layers=\['2'\]"):
+        stock(Naive, model, [SleepPlugin()]).train(blob_benchmark().train_stream[0])
+    assert same_weights(model, before)
+
+
+def test_rates_and_weight_changes_reach_tensorboard(tmp_path):
+    logger = TensorboardLogger(tmp_path)
+    strategy = sleep_for(mlp(12, 20, 6), evaluator=EvaluationPlugin(loggers=[logger]))
+    strategy.train(blob_benchmark().train_stream)
+    logger.writer.close()
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for report, figure in itertools.product(strategy.sleep_plugin.reports, ("firing_rate", "weight_change")):
+        points = events.Scalars(f"Sleep/{figure}/{report.name}")
+        assert [point.step for point in points] == [0, 1, 2]
+        assert points[-1].value == pytest.approx(getattr(report, figure))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"when": "never"}, "when='never'"),
+        ({"steps": 0}, "steps=0"),
+        ({"stimulus": "noise"}, "mean, window, active"),
+        ({"window": 11}, "share of the image's side"),
+        ({"input_rate": float("nan")}, "input_rate=nan"),
+        ({"decay": [0.9, 1.0]}, "decay="),
+        ({"activity": "high"}, "activity='high'"),
+        ({"thresholds": []}, "thresholds="),
+        ({"layers": "fc"}, "list of module names"),
+        ({"increase": 0.1}, "give thresholds too"),
+        ({"thresholds": 1, "depression": 2}, "leave thresholds out"),
+        ({"plugins": [SleepPlugin()]}, "its own SleepPlugin"),
+    ],
+)
+def test_bad_settings_are_named(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        sleep_for(mlp(12, 6), **options)
+
+
+@pytest.mark.parametrize(
+    ("n_layers", "expected"), [(1, [3]), (2, [1, 3]), (3, [1, 2, 3]), (5, [1, 2, 2, 2, 3])]
+)
+def test_three_values_fit_any_depth(n_layers, expected):
+    layers = SleepSettings(depression=[1, 2, 3]).per_layer(n_layers)
+    assert [layer["depression"] for layer in layers] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"thresholds": 0.2}])
+def test_model_on_a_gpu_sleeps_in_place(options):
+    strategy = sleep_for(mlp(12, 20, 6), device="cuda", **options)
+    strategy.train(blob_benchmark().train_stream)
+    assert all(weights.is_cuda for weights in strategy.model.parameters())
+    assert all(report.weight_change > 0 for report in strategy.sleep_plugin.reports)
