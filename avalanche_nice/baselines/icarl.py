@@ -107,7 +107,8 @@ class _Body(nn.Module):
         features: list[Tensor] = []
         with intercepting(self.model.get_submodule(self.head_name), features.append):
             self.model(x)
-        return normalize(features[-1], dim=1)
+        # Avalanche keeps its class means in float32, whatever the model's type.
+        return normalize(features[-1].float(), dim=1)
 
 
 class _Exemplars(SupervisedPlugin):

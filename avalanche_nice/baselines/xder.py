@@ -15,6 +15,8 @@ from avalanche_nice.baselines.views import random_crops
 from avalanche_nice.training.checks import check_labels, count_outputs, require_at_least
 
 CONTRASTED_ENTRIES = 64
+# On a CPU, one pass over all views takes nearly twice as long as several of this size.
+_CPU_PASS_SIZE = 128
 
 
 class XDER(ReplayStrategy):
@@ -23,6 +25,8 @@ class XDER(ReplayStrategy):
     `alpha` weighs the replay of logits and `beta` that of labels. An edit keeps new logits below `gamma`
     times the label's. `contrastive_weight` weighs the preparation of future outputs on `n_views` results of
     `views`, a function from a batch to a batch; 0 skips that costly pass. `margin_weight` weighs the margins.
+    `past_margin` adds the margin that lifts new classes over old ones: off in Mammoth, but with a small
+    memory the last episode is hardly ever predicted without it.
     `future_blocks` lists the classes of the episodes; by default they take the present one's size.
     """
 
@@ -116,8 +120,9 @@ class XDER(ReplayStrategy):
 
     def _run(self, batches: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._passes.norms:
-            joined = self.model(torch.cat(list(batches.values())))
-            return dict(zip(batches, joined.split([len(x) for x in batches.values()]), strict=True))
+            x = torch.cat(list(batches.values()))
+            joined = torch.cat([self.model(part) for part in x.split(_CPU_PASS_SIZE if x.is_cpu else len(x))])
+            return dict(zip(batches, joined.split(list(map(len, batches.values()))), strict=True))
         # One pass updates the running statistics, on old and new classes in proportion.
         tracked, padded = "stream", dict(batches)
         if "first" in batches:

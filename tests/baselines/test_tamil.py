@@ -1,0 +1,103 @@
+import copy
+
+import pytest
+import torch
+from helpers import blob_benchmark, tensors_of
+from replay_helpers import Watch, build, identity, mlp, stream_of, trained
+from torch import nn
+
+from avalanche_nice.baselines import TAMiL, tamil
+from avalanche_nice.baselines.attention import discrepancy, route
+
+ENTRIES = torch.tensor([[2.0, 0], [0.5, 1]])
+
+
+def set_worked_example(strategy):
+    for network, scale in ((strategy.student, 1), (strategy.teacher, 0.5)):
+        state = {name: torch.zeros_like(weight) for name, weight in network.state_dict().items()}
+        state["model.weight"] = scale * torch.eye(2)
+        for episode, sign in enumerate([1, -1][: len(network.attention)]):
+            state[f"attention.encoders.{episode}.weight"] = torch.ones(1, 2)
+            state[f"attention.decoders.{episode}.weight"] = sign * torch.tensor([[1.0], [-1]])
+        network.load_state_dict(state)
+    zeros = torch.zeros(2, dtype=torch.long)
+    strategy.memory.load_state_dict({"x": ENTRIES, "y": zeros, "episode": zeros})
+
+
+def worked_step(**settings):
+    """One step of the example that the authors' code computed."""
+    watch = Watch("before_backward", lambda strategy: strategy.loss.item())
+    plugins = [Watch("before_training_exp", set_worked_example), watch]
+    strategy = build(TAMiL, identity(2), lr=0, code_dim=1, train_epochs=1, plugins=plugins, **settings)
+    strategy._offer_batch = strategy._move_teacher = lambda *_: None
+    trained(strategy, stream_of([[2, 0], [1, 2]], [0, 1], [(0,), (1,)]))
+    return strategy, watch.seen[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "total"),
+    [
+        ({}, 0.412941),
+        ({"discrepancy_weight": 0}, 0.412941 + 0.084803),
+        ({"alpha": 0}, 0.412941 - 0.032905),
+        ({"beta": 0}, 0.412941 - 0.319848),
+    ],
+)
+def test_a_step_gives_the_reference_loss(settings, total):
+    assert worked_step(**settings)[1] == pytest.approx(total, abs=1e-5)
+
+
+@pytest.mark.parametrize(("use_teacher", "scale"), [(False, 1), (True, 0.5)])
+def test_scores_are_routed_without_an_episode_label(use_teacher, scale):
+    strategy, _ = worked_step(use_teacher=use_teacher)
+    expected = scale * torch.tensor([[1.761594, 0], [0.091213, 0.817574]])
+    torch.testing.assert_close(strategy.scores(ENTRIES), expected)
+
+
+def test_a_tie_goes_to_the_earlier_module():
+    assert route(torch.ones(3, 2, 4), torch.zeros(2, 4)).tolist() == [0, 0]
+
+
+def test_the_discrepancy_moves_only_the_newest_module():
+    gates = torch.rand(3, 5, 4, requires_grad=True)
+    discrepancy(gates).backward()
+    assert (gates.grad[:2] == 0).all() and (gates.grad[2] != 0).any()
+
+
+def test_the_teacher_is_a_running_mean_of_the_student(monkeypatch):
+    monkeypatch.setattr(tamil, "TEACHER_UPDATE_RATE", 1)
+    watch = Watch("after_update", lambda strategy: strategy.model[1].weight.detach().clone())
+    strategy = build(TAMiL, plugins=[watch])
+    start = strategy.model[1].weight.detach().clone()
+    strategy.train(blob_benchmark().train_stream[0])
+    torch.testing.assert_close(strategy.teacher.model[1].weight, torch.stack([start, *watch.seen]).mean(0))
+
+
+def test_replay_begins_at_the_second_step_and_earlier_modules_keep_learning():
+    stream, watch = blob_benchmark().train_stream, Watch("before_forward", lambda s: len(s.memory))
+    strategy = trained(build(TAMiL, plugins=[watch]), stream[:1])
+    assert watch.seen[:3] == [0, 16, 20]
+    before = copy.deepcopy(strategy.student.attention.decoders[0].bias)
+    strategy.train(stream[1])
+    assert not torch.equal(before, strategy.student.attention.decoders[0].bias)
+
+
+def test_the_model_is_left_an_ordinary_one():
+    benchmark = blob_benchmark()
+    strategy, fresh = trained(build(TAMiL), benchmark.train_stream), mlp()
+    fresh.load_state_dict(strategy.model.state_dict())
+    x, _ = tensors_of(*benchmark.test_stream)
+    assert torch.equal(fresh(x), strategy.model(x))
+
+
+def test_the_head_is_the_last_layer_run_not_the_last_defined():
+    class HeadFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(7, 6), nn.Linear(12, 7)
+
+        def forward(self, x):
+            return self.head(self.body(x).relu())
+
+    strategy = trained(build(TAMiL, HeadFirst()), blob_benchmark().train_stream[:1])
+    assert strategy.student.head is strategy.model.head

@@ -1,0 +1,135 @@
+import math
+
+import pytest
+import torch
+from helpers import blob_benchmark
+from replay_helpers import Watch, build, identity, mlp, stream_of, trained
+from torch import nn
+
+from avalanche_nice.baselines import XDER, ColourViews
+from avalanche_nice.baselines import xder_losses as losses
+from avalanche_nice.baselines.views import random_crops
+
+STREAM = [[0.5, 0, 2, 1, 0, -1], [1, -1, 0, 0.5, 1, 0]]
+ENTRIES = [[1, 0, 2, 1, 0, 0.5], [0, 1, 0.5, 0, 1, -1]]
+STORED = [[1.5, -0.5, 0, 0, 0, 0], [-1, 2, 0, 0, 0, 0]]
+# The future block of two views of the two stream rows and the first entry.
+VIEWS = [[0, 1], [-1, 0], [1, 0], [-1, 1], [0, -1], [1, 1]]
+
+
+def worked_step(**settings):
+    """The loss and stored logits of one step whose outputs are its inputs. Mammoth gave the expected ones."""
+    watch = Watch("after_update", lambda s: (s.loss.item(), s.memory.state_dict().get("logits")))
+    strategy = build(XDER, identity(6), lr=0, train_epochs=1, n_views=2, plugins=[watch], **settings)
+    stream = stream_of(ENTRIES + STREAM, [0, 1, 2, 3], [(0, 1), (2, 3)])
+    strategy.train(stream[0])
+    strategy.memory.load_state_dict(
+        {"x": torch.tensor(ENTRIES), "y": torch.tensor([0, 1]), "logits": torch.tensor(STORED)}
+    )
+    strategy.views = lambda _: nn.functional.pad(torch.tensor(VIEWS, dtype=torch.float), (4, 0))
+    strategy._draw = lambda size=None: torch.tensor([0] if size else [0, 1])
+    strategy.train(stream[1], shuffle=False)
+    return watch.seen[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "total"),
+    [
+        ({}, 0.940715),
+        ({"contrastive_weight": 0}, 0.865945),
+        ({"past_margin": True}, 0.940715 + 0.048650),
+        ({"alpha": 0}, 0.940715 - 0.166667),
+        ({"beta": 0}, 0.940715 - 0.250609),
+        ({"margin_weight": 0}, 0.940715 - 0.055),
+    ],
+)
+def test_a_step_gives_the_reference_loss(settings, total):
+    assert worked_step(**settings)[0] == pytest.approx(total, abs=1e-5)
+
+
+def test_a_step_edits_the_memory_as_the_reference_does():
+    expected = [[1.5, -0.5, 1.275, 0.6375, 0, 0.31875], [-1, 2, 0.5, 0, 1, -1]]
+    torch.testing.assert_close(worked_step()[1], torch.tensor(expected))
+
+
+def test_the_nth_visit_edits_an_entry_with_probability_one_in_n():
+    watch = Watch("before_forward", lambda s: s.memory["logits"].clone() if len(s.memory) else None)
+    settings = {"mem_size": 400, "batch_size_mem": 400, "train_mb_size": 80, "train_epochs": 1}
+    strategy = build(XDER, plugins=[watch], contrastive_weight=0, **settings)
+    trained(strategy, blob_benchmark(per_class=200).train_stream[:2])
+    states = torch.stack([state for state in watch.seen if state is not None])
+    changed = (states[1:] != states[:-1]).any(2).float().mean(1)
+    # The first visit comes before any update, so it writes what is there already.
+    assert changed.tolist() == pytest.approx([0, 1 / 2, 1 / 3, 1 / 4], abs=0.07)
+    assert (states[:, :, :2] == states[0, :, :2]).all()
+
+
+def test_shrinking_leaves_low_rows_and_a_zero_peak_and_flips_under_a_negative_ceiling():
+    rows = torch.tensor([[4.0, 2], [1, 0], [0, -1], [2, -4]])
+    result = losses.shrink(rows, torch.tensor([2.0, 2, -1, -1]), gamma=0.5)
+    assert result.tolist() == [[1, 0.5], [1, 0], [0, -1], [-0.5, 1]]
+
+
+def test_future_columns_are_cut_like_the_present_without_a_block_of_one():
+    assert losses.cut_into_blocks([3, 4, 7, 8, 9], 2) == [[3, 4], [7, 8, 9]]
+
+
+def test_blocks_of_unequal_width_are_contrasted_each_on_its_own():
+    outputs, labels, future = torch.randn(6, 7), torch.tensor([0, 1, 0, 1, 0, 0]), [[2, 5], [3, 4, 6]]
+    terms = []
+    for block in future:
+        units = nn.functional.normalize(outputs[:, block])
+        similar = units @ units.T / 5
+        for view in range(6):
+            others = [other for other in range(6) if other != view]
+            alike = [other for other in others if labels[other] == labels[view]]
+            terms.append(similar[view, others].logsumexp(0) - similar[view, alike].mean())
+    result = losses.future_preparation(outputs, labels, losses.Blocks([[0, 1]], future), 5)
+    torch.testing.assert_close(result, torch.stack(terms).mean())
+
+
+def test_given_future_blocks_replace_the_guess():
+    strategy = build(XDER, future_blocks=[[0, 1], [2, 5], [3, 4]], train_epochs=1)
+    strategy.train(blob_benchmark().train_stream[0])
+    assert strategy._blocks.future_blocks.tolist() == [[2, 5], [3, 4]]
+
+
+def test_old_classes_are_cut_to_a_share_and_new_ones_take_the_free_slots():
+    strategy = trained(build(XDER, mem_size=23, train_epochs=6), blob_benchmark().train_stream)
+    counts = strategy.memory["y"].bincount().tolist()
+    assert counts[:4] == [3, 3, 3, 3] and sorted(counts[4:]) == [5, 6]
+    logits, labels = strategy.memory["logits"][12:], strategy.memory["y"][12:]
+    own = logits.gather(1, labels.view(-1, 1)).flatten()
+    assert (own > 0).all() and (logits[:, :4].amax(1) <= own).all()
+
+
+def test_one_pass_in_each_step_updates_batch_norm():
+    norm = nn.BatchNorm1d(24)
+    strategy = trained(build(XDER, mlp(6, 12, norm), mem_size=5), blob_benchmark().train_stream)
+    assert norm.num_batches_tracked == strategy.clock.train_iterations == 30
+    assert norm.track_running_stats
+
+
+def test_a_returning_class_is_refused_with_both_experiences():
+    stream = blob_benchmark().train_stream
+    strategy = trained(build(XDER, train_epochs=1), stream[:2])
+    with pytest.raises(ValueError, match=r"Class 0 of experience 2 .* experience 0"):
+        strategy.train(stream[0])
+
+
+def test_crops_cover_a_fifth_to_all_of_the_image_and_never_mirror_it():
+    ramp = (torch.arange(64) + 0.5) / 64
+    views = random_crops(torch.stack(torch.meshgrid(ramp, ramp, indexing="ij")).expand(300, -1, -1, -1))
+    heights, widths = 2 * (views[:, :, 48, 48] - views[:, :, 16, 16]).T
+    assert 0.199 < (heights * widths).min() < 0.25 and 0.95 < (heights * widths).max() < 1.001
+    assert (widths > 0).all() and (widths / heights).log().abs().max() < math.log(4 / 3) + 1e-3
+
+
+def test_colour_views_stay_valid_pixels_and_a_fifth_of_them_turn_grey():
+    mean, std = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1), torch.tensor([0.2, 0.3, 0.4]).view(3, 1, 1)
+    views = ColourViews([0.5, 0.4, 0.3], [0.2, 0.3, 0.4])
+    pixels = views((torch.rand(600, 3, 4, 4) - mean) / std) * std + mean
+    assert pixels.min() > -1e-5 and pixels.max() < 1 + 1e-5
+    assert (pixels.std(1).amax((1, 2)) < 1e-5).float().mean() == pytest.approx(0.2, abs=0.05)
+    with pytest.raises(ValueError, match="needs RGB images"):
+        views(torch.rand(2, 12))
