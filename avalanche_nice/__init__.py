@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from avalanche_nice.baselines import FDR, XDER, TAMiL
     from avalanche_nice.nice import NICE, AgingPlugin, ContextPlugin
-    from avalanche_nice.sleep import Sleep, SleepPlugin
+    from avalanche_nice.sleep import Sleep, SleepPlugin, sleep_once
     from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
@@ -22,13 +22,14 @@ __all__ = [
     "TAMiL",
     "load_checkpoint",
     "save_checkpoint",
+    "sleep_once",
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
     "baselines": ("FDR", "XDER", "TAMiL"),
     "nice": ("NICE", "AgingPlugin", "ContextPlugin"),
-    "sleep": ("Sleep", "SleepPlugin"),
+    "sleep": ("Sleep", "SleepPlugin", "sleep_once"),
     "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
 }
 

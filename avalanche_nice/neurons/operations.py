@@ -69,10 +69,16 @@ class Weighted(Parametric):
     def groups(self) -> int:
         return getattr(self.module, "groups", 1)
 
-    def allowed(self, ages: Tensor) -> Tensor:
-        """The age rule, shaped like the weight's first two axes: no younger neuron feeds an older one."""
-        sources = ages[self.inputs[0].labels].view(self.groups, 1, -1)
-        return (sources >= ages[self.labels].view(self.groups, -1, 1)).flatten(0, 1)
+    def allowed(self, ages: Tensor) -> tuple[Tensor, Tensor]:
+        """The age rule: no younger neuron feeds an older one.
+
+        Rows of one age and group are alike, so this gives the distinct patterns of allowed columns, and
+        each row's pattern.
+        """
+        distinct, rank = ages[self.labels].unique(return_inverse=True)
+        patterns = ages[self.inputs[0].labels].view(self.groups, 1, -1) >= distinct.view(1, -1, 1)
+        group = torch.arange(self.shape[0]) // (self.shape[0] // self.groups)
+        return patterns.flatten(0, 1), group * len(distinct) + rank
 
     def emit(self, part: "Part", channels: Tensor) -> fx.Node:
         # Given and computed inputs get a weight block each, so no gradient is formed for the given ones.
@@ -91,7 +97,7 @@ class Weighted(Parametric):
         full, block = self.module, blank_copy(self.module)
         shape = (len(rows), max(len(columns), 1), *full.weight.shape[2:])
         if self.groups == 1 and len(columns):
-            block.weight = part.builder.piece(full.weight, (rows[:, None], columns))
+            block.weight = part.builder.piece(full.weight, rows, columns)
         else:
             # A grouped convolution becomes a dense one with fixed zeros between its groups.
             per_group = full.weight.shape[1]
@@ -100,7 +106,7 @@ class Weighted(Parametric):
             place = (rows[row], columns[column] % per_group)
             block.weight = part.builder.sparse_piece(full.weight, place, shape, (row, column))
         has_bias = with_bias and full.bias is not None
-        block.register_parameter("bias", part.builder.piece(full.bias, (rows,)) if has_bias else None)  # type: ignore[arg-type]
+        block.register_parameter("bias", part.builder.piece(full.bias, rows) if has_bias else None)  # type: ignore[arg-type]
         set_widths(block, shape[1], shape[0], groups=1)
         return block
 
@@ -133,7 +139,7 @@ class PerChannel(Parametric):
         ):
             for name, full in members.items():
                 place = () if full is None or full.ndim == 0 else (channels,)
-                register(name, None if full is None else part.builder.piece(full, place))  # type: ignore[arg-type]
+                register(name, None if full is None else part.builder.piece(full, *place))  # type: ignore[arg-type]
         set_widths(small, len(channels), len(channels), groups=len(channels))
         source = part.gather(self.inputs[0], channels // self.copies)
         return part.builder.call(small, source, follows=self.module)

@@ -14,12 +14,42 @@ from avalanche_nice.neurons.operations import Operation, Source
 
 @dataclass(frozen=True, eq=False)
 class Piece:
+    """`small` stands for some rows and columns of `full`; None means all of them."""
+
+    full: Tensor
+    small: Tensor
+    rows: Tensor | None
+    columns: Tensor | None
+
+    def read(self) -> None:
+        block = self.full if self.rows is None else self.full.index_select(0, self.rows)
+        self.small.copy_(block if self.columns is None else block.index_select(1, self.columns))
+
+    def write_back(self) -> None:
+        block = self.small
+        if self.columns is not None:
+            whole_rows = self.full if self.rows is None else self.full.index_select(0, self.rows)
+            block = whole_rows.index_copy_(1, self.columns, block)
+        if self.rows is None:
+            self.full.copy_(block)
+        else:
+            self.full.index_copy_(0, self.rows, block)
+
+
+@dataclass(frozen=True, eq=False)
+class SparsePiece:
     """`small[small_place]` stands for `full[place]`."""
 
     full: Tensor
-    place: tuple[Tensor, ...]
     small: Tensor
-    small_place: tuple[Tensor, ...] = ()
+    place: tuple[Tensor, ...]
+    small_place: tuple[Tensor, ...]
+
+    def read(self) -> None:
+        self.small[self.small_place] = self.full[self.place]
+
+    def write_back(self) -> None:
+        self.full[self.place] = self.small[self.small_place]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,21 +67,24 @@ class Slice:
 
     module: fx.GraphModule
     inputs: list[Operation]
-    pieces: list[Piece]
+    pieces: list[Piece | SparsePiece]
     followers: list[tuple[nn.Module, nn.Module]]
 
     @torch.no_grad()
     def read(self) -> None:
         """Take the model's current weights and module modes."""
         for piece in self.pieces:
-            piece.small[piece.small_place] = piece.full[piece.place]
+            piece.read()
+        self.follow_modes()
+
+    def follow_modes(self) -> None:
         for small, full in self.followers:
             small.training = full.training
 
     @torch.no_grad()
     def write_back(self) -> None:
         for piece in self.pieces:
-            piece.full[piece.place] = piece.small[piece.small_place]
+            piece.write_back()
 
 
 def frozen_slice(graph: NeuronGraph, neurons: Tensor, readouts: Sequence[Readout]) -> Slice:
@@ -84,7 +117,7 @@ class Builder:
         self.graph = fx.Graph()
         self._root = nn.Module()
         self._placeholders: dict[Operation, fx.Node] = {}
-        self._pieces: list[Piece] = []
+        self._pieces: list[Piece | SparsePiece] = []
         self._followers: list[tuple[nn.Module, nn.Module]] = []
 
     def placeholder(self, operation: Operation) -> fx.Node:
@@ -109,25 +142,27 @@ class Builder:
     def select(self, source: fx.Node, channels: Tensor) -> fx.Node:
         return self.graph.call_function(torch.index_select, (source, 1, self.constant(channels)))
 
-    def piece(self, full: Tensor, place: tuple[Tensor, ...]) -> Any:
-        place = tuple(index.to(self.device) for index in place)
-        value = full.detach()[place]
-        small = self._like(full, value if place else value.clone())
-        self._pieces.append(Piece(full, place, small))
-        return small
+    def piece(self, full: Tensor, *indices: Tensor) -> Any:
+        """A copy of these rows, or rows and columns, of `full`. The indices are in ascending order."""
+        shape = (*map(len, indices), *full.shape[len(indices) :])
+        kept = [
+            None if len(each) == size else each.to(self.device)
+            for each, size in zip(indices, full.shape, strict=False)
+        ]
+        rows, columns, *_ = *kept, None, None
+        return self._add(Piece(full, self._like(full, shape), rows, columns))
 
     def sparse_piece(
         self, full: Tensor, place: tuple[Tensor, ...], shape: tuple[int, ...], small_place: tuple[Tensor, ...]
     ) -> Any:
         """A piece that is zero outside `small_place`, and stays so."""
         place, small_place = (tuple(index.to(self.device) for index in each) for each in (place, small_place))
-        value, mask = full.new_zeros(shape), full.new_zeros(shape)
-        value[small_place], mask[small_place] = full.detach()[place], 1
-        small = self._like(full, value)
+        small, mask = self._like(full, shape), full.new_zeros(shape)
+        small.data.zero_()
+        mask[small_place] = 1
         if small.requires_grad:
             small.register_hook(mask.mul)
-        self._pieces.append(Piece(full, place, small, small_place))
-        return small
+        return self._add(SparsePiece(full, small, place, small_place))
 
     def finish(self, part: "Part", readouts: Sequence[Readout]) -> Slice:
         results: dict[Readout, fx.Node] = {}
@@ -144,10 +179,15 @@ class Builder:
         module = fx.GraphModule(self._root, self.graph).train(self.training)
         return Slice(module, list(self._placeholders), self._pieces, self._followers)
 
-    def _like(self, full: Tensor, value: Tensor) -> Tensor:
-        if value.ndim == 4:
-            # Unlike contiguous(), this also sets the strides of axes of size one, which pick the layout.
-            value = torch.empty_like(value, memory_format=torch.channels_last).copy_(value)
+    @torch.no_grad()
+    def _add(self, piece: Piece | SparsePiece) -> Tensor:
+        piece.read()
+        self._pieces.append(piece)
+        return piece.small
+
+    def _like(self, full: Tensor, shape: tuple[int, ...]) -> Tensor:
+        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+        value = torch.empty(shape, dtype=full.dtype, device=self.device, memory_format=layout)
         if isinstance(full, nn.Parameter):
             return nn.Parameter(value, requires_grad=self.training and full.requires_grad)
         return value
@@ -161,9 +201,12 @@ class Part:
         self.neurons = neurons
         self.given = given
         self.nodes: dict[Operation, fx.Node] = {}
+        self._channels: dict[Operation, Tensor] = {}
 
     def channels(self, operation: Operation) -> Tensor:
-        return self.neurons[operation.labels].nonzero()[:, 0]
+        if operation not in self._channels:
+            self._channels[operation] = self.neurons[operation.labels].nonzero()[:, 0]
+        return self._channels[operation]
 
     def node(self, operation: Operation) -> fx.Node:
         """What was not computed is an input, taken before any dropout so that it can be cached."""

@@ -1,12 +1,12 @@
 """The age rule of NICE's Algorithm 1, as functions of a vector with one age for each neuron."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from avalanche_nice.neurons.graph import NeuronGraph
-from avalanche_nice.neurons.operations import INPUT, Weighted
+from avalanche_nice.neurons.operations import INPUT, Parametric, Weighted
 
 SPARE, LEARNING, MATURE = 0, 1, 2
 INPUT_AGE = 2**30
@@ -50,16 +50,15 @@ def grow_older(ages: Tensor) -> Tensor:
 
 @torch.no_grad()
 def cut(graph: NeuronGraph, ages: Tensor) -> None:
-    """Zero every weight from a younger to an older neuron."""
-    for layer in graph.weighted:
-        if (ages[layer.labels] == LEARNING).any():
-            layer.module.weight.masked_fill_(~_spread(layer.allowed(ages), layer.module.weight), 0)
+    """Zero every weight from a younger neuron to a learner; older neurons were cut in their time."""
+    for weight, rows, forbidden in _cuts(graph, ages, ages == LEARNING):
+        weight.index_copy_(0, rows, weight.index_select(0, rows).masked_fill_(forbidden, 0))
 
 
 def is_cut(graph: NeuronGraph, ages: Tensor) -> bool:
     return not any(
-        layer.module.weight.masked_fill(_spread(layer.allowed(ages), layer.module.weight), 0).any()
-        for layer in graph.weighted
+        weight.index_select(0, rows).masked_fill_(~forbidden, 0).any()
+        for weight, rows, forbidden in _cuts(graph, ages, ages > SPARE)
     )
 
 
@@ -68,16 +67,30 @@ def training_masks(graph: NeuronGraph, ages: Tensor) -> dict[Tensor, Tensor]:
     masks = {}
     for operation, rows in learning_rows(graph, ages).items():
         for name, weight in operation.module.named_parameters():
-            is_matrix = isinstance(operation, Weighted) and name == "weight"
-            masks[weight] = _spread(rows[:, None] & operation.allowed(ages) if is_matrix else rows, weight)
+            mask = rows
+            if isinstance(operation, Weighted) and name == "weight":
+                patterns, pattern_of_row = operation.allowed(ages)
+                mask = patterns[pattern_of_row] & rows[:, None]
+            masks[weight] = _spread(mask, weight)
     return masks
 
 
-def learning_rows(graph: NeuronGraph, ages: Tensor) -> dict:
+def learning_rows(graph: NeuronGraph, ages: Tensor) -> dict[Parametric, Tensor]:
     """For each module with parameters, the channels that take part in learning."""
     learners = ages == LEARNING
     active = set(graph.needed(learners, [graph.output]))
     return {each: learners[each.labels] & (each in active) for each in graph.parametric}
+
+
+def _cuts(graph: NeuronGraph, ages: Tensor, neurons: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """A weight, some of the rows of `neurons` in it, and the columns that those rows may not read."""
+    for layer in graph.weighted:
+        weight, (patterns, pattern_of_row) = layer.module.weight.detach(), layer.allowed(ages)
+        is_asked = neurons[layer.labels]
+        for index in pattern_of_row[is_asked].unique():
+            if not patterns[index].all():
+                rows = (is_asked & (pattern_of_row == index)).nonzero()[:, 0]
+                yield weight, rows.to(weight.device), _spread(~patterns[index][None], weight)
 
 
 def _release_idle(graph: NeuronGraph, ages: Tensor) -> Tensor:

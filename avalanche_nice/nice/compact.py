@@ -79,6 +79,7 @@ class CompactStep:
         data = mature.data
         self.ages = data.network.ages
         self.learners = learner_slice(data.graph, self.ages == LEARNING, self.ages >= MATURE)
+        self.learners.follow_modes()
         self.optimizer = MirroredOptimizer(
             strategy.optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
         )

@@ -173,8 +173,9 @@ class NICE(Strategy):
         if self._step is None or self._step.ages is not self.aging.data.network.ages:
             self._step = None  # Frees the last phase's CUDA graph first.
             self._step = CompactStep(self, self.aging, self._mature)
+        else:
+            self._step.learners.read()
         self._running = step = self._step
-        step.learners.read()
         self._compact_epoch(step, **kwargs)
         step.learners.write_back()
         self._running = None

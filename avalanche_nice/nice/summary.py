@@ -75,8 +75,9 @@ def summarise(network: AgedNetwork, finished_episodes: int) -> Summary:
     graph = network.graph
     depthwise = [each for each in graph.parametric if isinstance(each, PerChannel) and each.is_convolution]
     uncut = sum(each.module.weight.numel() for each in depthwise)
-    live = sum(
-        int(each.allowed(network.ages).sum()) * each.module.weight[0, 0].numel() for each in graph.weighted
-    )
+    live = 0
+    for each in graph.weighted:
+        patterns, pattern_of_row = each.allowed(network.ages)
+        live += int(patterns.sum(1)[pattern_of_row].sum()) * each.module.weight[0, 0].numel()
     dense = sum(each.module.weight.numel() for each in graph.weighted)
     return Summary(tuple(layers), live + uncut, dense + uncut)

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch import nn
+
+from avalanche_nice.models.resnet import ResNet18
+from avalanche_nice.neurons.catalogue import UnsupportedModelError
+from avalanche_nice.neurons.graph import NeuronGraph
+from avalanche_nice.nice.network import AgedNetwork
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+class NoisyInTraining(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
+
+
+def with_doubling_hook():
+    module = nn.ReLU()
+    module.register_forward_hook(lambda _, __, output: 2 * output + 1)
+    return module
+
+
+def twice():
+    layer = nn.Conv2d(8, 8, 1)
+    return nn.Sequential(layer, layer)
+
+
+@pytest.mark.parametrize(
+    ("middle", "message"),
+    [
+        (nn.GroupNorm(2, 8), r"'culprit' \(GroupNorm\)"),
+        (nn.LayerNorm([8, 4, 4]), r"'culprit' \(LayerNorm\).*Freeze"),
+        (nn.LocalResponseNorm(2), r"'culprit' \(LocalResponseNorm\)"),
+        (nn.Softmax(1), r"'culprit' \(Softmax\)"),
+        (nn.BatchNorm2d(8, track_running_stats=False), "'culprit'.*track_running_stats=True"),
+        (nn.PReLU(), r"'culprit'.*PReLU\(8\)"),
+        (nn.AvgPool3d((3, 1, 1), 1, (1, 0, 0)), r"'culprit' \(AvgPool3d\).*across channels"),
+        (nn.Conv2d(8, 8, 1).requires_grad_(False), "'culprit'.*frozen but comes after"),
+        (nn.Linear(4, 4), "'culprit'.*channels on axis 1"),
+        (Apply(lambda x: x - x.mean(1, keepdim=True)), r"mean\(\) in 'culprit'"),
+        (Apply(lambda x: x - x.mean(0)), r"mean\(\) in 'culprit'"),
+        (Apply(lambda x: x @ x), r"matmul\(\) in 'culprit'"),
+        (Apply(lambda x: x * x[:, :1]), r"mul\(\) in 'culprit'.*spreads"),
+        (Apply(lambda x: 1 / x), r"truediv\(\) in 'culprit'"),
+        (Apply(lambda x: x.transpose(1, 2).reshape(-1, 8, 4, 4).relu()), "one neuron for each index"),
+        (Apply(lambda x: x if x.sum() > 0 else -x), r"cannot follow 'culprit' \(Apply\)"),
+        (Scaled(), "the parameter 'culprit.gain'"),
+        (NoisyInTraining(), "'culprit'.*train mode only"),
+        (twice(), "'culprit.0'.*used twice"),
+        (with_doubling_hook(), "hook that changes a result"),
+    ],
+)
+def test_an_operation_that_would_leak_is_refused_by_name(middle, message):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1))
+    model.add_module("culprit", middle)
+    model.add_module("head", nn.Sequential(nn.Flatten(), nn.Linear(128, 4)))
+    with pytest.raises(UnsupportedModelError, match=message):
+        AgedNetwork(model, torch.zeros(2, 3, 4, 4))
+
+
+def test_a_final_softmax_is_sent_outside_the_model():
+    with pytest.raises(UnsupportedModelError, match="belongs outside"):
+        NeuronGraph(nn.Sequential(nn.Linear(4, 4), nn.LogSoftmax(1)), torch.zeros(2, 4))
+
+
+def test_an_output_tied_to_a_hidden_neuron_is_refused():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            hidden = self.first(x)
+            return hidden + self.second(hidden)
+
+    with pytest.raises(UnsupportedModelError, match="tied to no hidden neuron"):
+        NeuronGraph(Tied(), torch.zeros(2, 4))
+
+
+def test_identity_shortcuts_tie_the_stem_to_the_first_stage():
+    # 4,107 recorded activations, less 3 inputs and twice 64 tied channels.
+    assert NeuronGraph(ResNet18(), torch.zeros(2, 3, 64, 64)).n_neurons == 4107 - 3 - 2 * 64
