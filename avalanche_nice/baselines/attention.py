@@ -1,5 +1,8 @@
 """TAMiL's task-specific attention modules, their routing and their discrepancy."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,7 +44,7 @@ def discrepancy(gates: Tensor) -> Tensor:
     return (shares[:-1].detach() - shares[-1]).abs().sum() / gates.shape[1]
 
 
-def _all_at_once(layers: nn.ModuleList, inputs: Tensor) -> Tensor:
+def _all_at_once(layers: Iterable[Any], inputs: Tensor) -> Tensor:
     weights = torch.stack([layer.weight for layer in layers])
     biases = torch.stack([layer.bias for layer in layers])
     return torch.baddbmm(biases.unsqueeze(1), inputs, weights.mT)

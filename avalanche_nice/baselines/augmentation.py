@@ -71,7 +71,7 @@ class RawInputs:
 
     def _transform_one(self, raw: Tensor, group: str) -> Tensor:
         first, *others = self._first_item
-        x = raw if isinstance(first, Tensor) else raw.numpy()
+        x: Any = raw if isinstance(first, Tensor) else raw.numpy()
         item = [Image.fromarray(x) if isinstance(first, Image.Image) else x, *others]
         for step in self._steps:
             item = step(item, group_name=group)

@@ -2,12 +2,13 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, cast
 
 import avalanche.training as stock
 import torch
 from avalanche.benchmarks.utils.utils import concat_datasets
 from avalanche.core import SupervisedPlugin
+from avalanche.models import NCMClassifier
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import Tensor, nn
@@ -43,7 +44,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
             **kwargs,
         )
         # The body normalises instead, and without dividing a zero vector by its length.
-        self.model.eval_classifier.normalize = False
+        self._nearest_mean = cast(NCMClassifier, self.model.eval_classifier)
+        self._nearest_mean.normalize = False
         self._exemplars, self._criterion = _Exemplars(), _Distillation()
         self._replace_plugin(_ICaRLPlugin, self._exemplars)
         self._replace_plugin(ICaRLLossPlugin, self._criterion)
@@ -56,7 +58,7 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     def memory_bytes(self) -> int:
         if self._criterion.old_model is None:
             return 0
-        means = self.model.eval_classifier.class_means
+        means = self._nearest_mean.class_means
         return (
             super().memory_bytes
             + bytes_of(self._criterion.old_model)
@@ -69,7 +71,7 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
             return outputs
         # Avalanche gives an unseen class a zero mean, which can be the nearest.
         return outputs.masked_fill(
-            (self.model.eval_classifier.class_means == 0).all(1).to(outputs.device), _UNSEEN_SCORE
+            (self._nearest_mean.class_means == 0).all(1).to(outputs.device), _UNSEEN_SCORE
         )
 
     def _count_outputs(self, example: Tensor) -> int:

@@ -25,6 +25,10 @@ class ReplayStrategy(Strategy):
     `memory_bytes`, which otherwise counts the tensors that are really held.
     """
 
+    # During an episode: its samples before any transform, if the memory keeps those, and as eval sees them.
+    _raw: RawInputs | None
+    _unaugmented: Any
+
     def __init__(
         self,
         *,
@@ -91,8 +95,7 @@ class ReplayStrategy(Strategy):
         self._end_episode()
 
     def _end_episode(self) -> None:
-        self._raw: RawInputs | None = None
-        self._unaugmented: Any = None
+        self._raw = self._unaugmented = None
         self._draws: dict[int, tuple[int, Iterator[Tensor]]] = {}
 
     def _draw(self, size: int | None = None) -> Tensor:

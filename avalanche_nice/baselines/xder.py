@@ -16,7 +16,7 @@ from avalanche_nice.training.checks import check_labels, count_outputs, require_
 
 CONTRASTED_ENTRIES = 64
 # On a CPU, one pass over all views takes nearly twice as long as several of this size.
-_CPU_PASS_SIZE = 128
+CPU_PASS_SIZE = 128
 
 
 class XDER(ReplayStrategy):
@@ -81,7 +81,7 @@ class XDER(ReplayStrategy):
             batches["views"], view_labels = self._contrasted_views()
         outputs = self._run(batches)
 
-        self._terms = []
+        self._terms: list[Tensor] = []
         rows, labels = outputs["stream"], self.mb_y
         counted = torch.ones_like(labels, dtype=torch.bool)
         if len(self.memory):
@@ -121,7 +121,7 @@ class XDER(ReplayStrategy):
     def _run(self, batches: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._passes.norms:
             x = torch.cat(list(batches.values()))
-            joined = torch.cat([self.model(part) for part in x.split(_CPU_PASS_SIZE if x.is_cpu else len(x))])
+            joined = torch.cat([self.model(part) for part in x.split(CPU_PASS_SIZE if x.is_cpu else len(x))])
             return dict(zip(batches, joined.split(list(map(len, batches.values()))), strict=True))
         # One pass updates the running statistics, on old and new classes in proportion.
         tracked, padded = "stream", dict(batches)
@@ -166,7 +166,7 @@ class XDER(ReplayStrategy):
 
     def _end_episode(self) -> None:
         super()._end_episode()
-        self._terms: list[Tensor] = []
+        self._terms = []
 
     @torch.no_grad()
     def _update_memory(self) -> None:

@@ -12,4 +12,4 @@ settings:
   der: {batch_size: 128, lr: 0.001}
   er: {batch_size: 128, lr: 0.001}
   fdr: {batch_size: 64, lr: 0.001}
-  agem: {batch_size: 128, lr: 0.001}  # The paper has no row for A-GEM; these are ER's.
+  agem: {batch_size: 128, lr: 0.0001}  # The paper has no row for A-GEM; chosen on validation data.

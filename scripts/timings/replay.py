@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines import AGEM, DER, ER, FDR, XDER, TAMiL
 from avalanche_nice.baselines.memory import Memory, draws, host_rng, reservoir_slots
+from avalanche_nice.baselines.xder import CPU_PASS_SIZE
 from avalanche_nice.models.chains import SmallCNN
 from timings.common import Options, Row, seconds_of
 from timings.nice import stream_of
@@ -58,7 +59,15 @@ def bare_step(method: type, model: nn.Module, batch: int, device: str) -> Callab
     """The method's passes through the plain model, with cross-entropy on inputs that are at hand."""
     optimizer = sgd(model)
     drawn, views = min(batch, MEM_SIZE), 4 * (batch + MEM_SIZE)
-    updates = {XDER: [[batch, drawn, drawn, views]], FDR: [[batch], [drawn]], TAMiL: [[batch, drawn, drawn]]}
+    # The bare passes are cut for the CPU just as x-DER's are.
+    view_passes = [
+        len(part) for part in torch.arange(views).split(CPU_PASS_SIZE if device == "cpu" else views)
+    ]
+    updates = {
+        XDER: [[batch, drawn, drawn, *view_passes]],
+        FDR: [[batch], [drawn]],
+        TAMiL: [[batch, drawn, drawn]],
+    }
     x, y = torch.randn(views, 1, 28, 28, device=device), torch.randint(10, (views,), device=device)
 
     def step() -> None:
