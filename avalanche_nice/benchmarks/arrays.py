@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,7 @@ def read_npz(path: Path, settings: DataSettings, labelled: bool = True) -> Sourc
             x, y = (_member(members, names, split) for names in (_INPUT_NAMES, _LABEL_NAMES))
             if x and (y or not labelled):
                 inputs = _channels_first(_load(archive, x, settings.memory_limit), x, settings.layout)
-                labels = _labels(_load(archive, y, settings.memory_limit), y) if y and labelled else []
+                labels: Any = _labels(_load(archive, y, settings.memory_limit), y) if y and labelled else []
                 if labelled and len(labels) != len(inputs):
                     raise ValueError(f"{x} has {len(inputs)} rows and {y} has {len(labels)}")
                 parts.append(Examples(inputs, np.asarray(labels)))

@@ -55,6 +55,22 @@ def label_names(labels: Any) -> np.ndarray:
     return np.array(names, dtype=object)[codes]
 
 
+def folded(name: str) -> str:
+    """What is left of a name without its case, letter widths, spacing and closing full stop."""
+    visible = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", name).split())))
+    # A and a can be two classes of letters.
+    return visible if len(visible) < 2 else visible.casefold().removesuffix(".")
+
+
+def check_no_lookalikes(names: Iterable[str]) -> None:
+    first_spelling: dict[str, str] = {}
+    for name in names:
+        if (first := first_spelling.setdefault(folded(name), name)) != name:
+            raise ValueError(
+                f"Classes {first!r} and {name!r} look like one; spell them alike, or rename one."
+            )
+
+
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Numbers by value, and "class2" before "class10"."""
 

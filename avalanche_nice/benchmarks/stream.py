@@ -12,7 +12,13 @@ from avalanche.benchmarks import nc_benchmark
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from avalanche_nice.benchmarks.examples import Examples, Source, in_natural_order, label_names
+from avalanche_nice.benchmarks.examples import (
+    Examples,
+    Source,
+    check_no_lookalikes,
+    in_natural_order,
+    label_names,
+)
 from avalanche_nice.benchmarks.preprocessing import InputFormat, Scaling
 from avalanche_nice.benchmarks.settings import DataSettings
 
@@ -93,6 +99,7 @@ def make_stream(source: Source, settings: DataSettings, seed: int) -> Stream:
 
 def plan_episodes(names: list[str], settings: DataSettings, seed: int) -> list[list[str]]:
     """The class names of each episode. Earlier episodes take the classes left over by an uneven cut."""
+    check_no_lookalikes(names)
     if isinstance(settings.episodes, list):
         episodes = [label_names(classes).tolist() for classes in settings.episodes]
         listed = [name for classes in episodes for name in classes]

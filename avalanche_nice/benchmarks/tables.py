@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from avalanche_nice.benchmarks.examples import Columns, Examples, collect, label_names
+from avalanche_nice.benchmarks.examples import Columns, Examples, collect, folded, label_names
 from avalanche_nice.benchmarks.settings import DataSettings
 from avalanche_nice.benchmarks.table_layout import TableLayout, find_layout, grouped_digits
 
@@ -77,7 +77,7 @@ def _find_columns(path: Path, layout: TableLayout, encoding: str) -> Columns:
     for chunk in _chunks(path, layout, encoding, layout.text_features) if categories else ():
         n_rows += len(chunk)
         for at, seen in categories.items():
-            seen.update(_texts(chunk[at], layout).unique())
+            seen.update(_categories(chunk[at], layout).cat.categories)
             if len(seen) > min(MOST_CATEGORIES, max(2, n_rows - 1)):
                 raise ValueError(
                     f"text column {layout.names[at]!r} has {len(seen)} different values, too many for "
@@ -92,8 +92,8 @@ def _features(chunk: pd.DataFrame, layout: TableLayout, columns: dict[int, list[
         if categories is None:
             parts.append(_numbers(chunk[at], layout))
             continue
-        texts = _texts(chunk[at], layout)
-        _require(texts.isin(categories), texts, layout, "is not among the training data's categories")
+        texts = _categories(chunk[at], layout)
+        _require(texts.isin(categories), chunk[at], layout, "is not among the training data's categories")
         parts += [(texts == category).to_numpy(np.float32) for category in categories]
     return np.stack(parts, axis=1)
 
@@ -104,10 +104,14 @@ def _texts(cells: pd.Series, layout: TableLayout) -> pd.Series:
     return texts
 
 
+def _categories(cells: pd.Series, layout: TableLayout) -> pd.Series:
+    return _texts(cells, layout).astype("category").map(folded).astype("category")
+
+
 def _numbers(cells: pd.Series, layout: TableLayout) -> np.ndarray:
     numbers = cells
     if not pd.api.types.is_numeric_dtype(cells):
-        texts = cells.astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        texts = cells.astype(str).str.normalize("NFKC").str.strip().str.replace("\N{MINUS SIGN}", "-")
         is_grouped = texts.str.fullmatch(rf"{grouped_digits(layout.decimal)}(?:[{layout.decimal}]\d*)?")
         texts = texts.mask(is_grouped, texts.str.replace(rf"[^-\d{layout.decimal}]", "", regex=True))
         if layout.decimal == ",":

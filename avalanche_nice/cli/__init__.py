@@ -1,6 +1,7 @@
 """The `avalanche-nice` command. Handlers import what they need, so that `--help` does not wait for torch."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,10 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (comparisons, saved_runs, studies, sleep):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
-    # A config may name a model or strategy that lies in the working folder.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     show_warnings_briefly()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         return arguments.handler(arguments) or 0
     except BrokenPipeError:

@@ -33,7 +33,8 @@ class Board(SummaryWriter):
     def log(self, history: list[dict[str, Any]]) -> None:
         for scores in history[self.n_logged :]:
             by_episode = scores["accuracy_by_episode"]
-            values = {name: scores[name] for name in _MEASURES if scores[name] is not None}
+            # The HParams tab shows the first metrics of the alphabet.
+            values = {f"Comparison/{name}": scores[name] for name in _MEASURES if scores[name] is not None}
             values |= {f"accuracy_by_episode/{index + 1}": value for index, value in enumerate(by_episode)}
             for name, value in (values | scores["published"]).items():
                 self.add_scalar(name, value, len(by_episode))

@@ -73,8 +73,7 @@ def validated(kind: type[Model], values: Any, where: str) -> Model:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"])
         if first["type"] == "extra_forbidden":
-            section = {"data": DataSettings, "search": Range}.get(str(first["loc"][0]), kind)
-            known = (section if len(first["loc"]) > 1 else kind).model_fields
+            known = (DataSettings if key.startswith("data.") else kind).model_fields
             problem = f"unknown key {key!r}; {suggestion(str(first['loc'][-1]), list(known))}"
         elif first["type"] == "missing":
             problem = f"{key} is missing" + ("; set it, or give --dataset" if key.startswith("data") else "")

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from avalanche_nice.benchmarks.examples import Examples, in_natural_order
+from avalanche_nice.benchmarks.examples import Examples, check_no_lookalikes, in_natural_order
 from avalanche_nice.benchmarks.sources import load_source
 from avalanche_nice.benchmarks.stream import ScaledRows, Stream, plan_episodes
 from avalanche_nice.experiments.saved import SavedRun
@@ -22,7 +22,7 @@ def learn(saved: SavedRun, new_data: Path, test_data: Path | None = None) -> pd.
     settings = saved.run.data.model_copy(
         update={
             "source": str(new_data.absolute()),
-            "test": str(test_data) if test_data else saved.run.data.test,
+            "test": str(test_data) if test_data else None,
             "episodes": saved.run.data.episodes or 1,
         }
     )
@@ -35,6 +35,7 @@ def learn(saved: SavedRun, new_data: Path, test_data: Path | None = None) -> pd.
             f"Remove it from {new_data}, or list the new classes in data.episodes."
         )
     names = [*old, *(name for name in taught if name not in old)]
+    check_no_lookalikes(names)
     if source.test is not None and not set(source.test.labels) & set(names):
         raise ValueError(f"The test data has none of the classes {', '.join(names[:30])}.")
     rows = np.flatnonzero(pd.Series(source.train.labels).isin(taught))

@@ -3,10 +3,13 @@
 import json
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from filelock import FileLock
 
 from avalanche_nice.training.files import atomic_path
 
@@ -45,18 +48,16 @@ def write_text(path: Path, text: str) -> None:
 
 def read_record(folder: Path) -> Record:
     record = {"run": folder.name, **_read_json(folder / REQUEST)}
-    if (folder / RESULT).exists():
-        return record | _read_json(folder / RESULT)
-    if (folder / ERROR).exists():
-        return record | {"error": (folder / ERROR).read_text(encoding="utf-8").partition("\n")[0]}
-    return record
+    # The error is read first, because a run that succeeds at last writes its result and then removes it.
+    failure = {}
+    with suppress(FileNotFoundError):
+        failure["error"] = (folder / ERROR).read_text(encoding="utf-8").partition("\n")[0]
+    return record | (_read_json(folder / RESULT) if (folder / RESULT).exists() else failure)
 
 
 def current_records(out: Path) -> list[Record]:
     """Of each data set the latest data, and of each method and budget the latest settings, with all seeds."""
     records = [read_record(path.parent) for path in out.glob(f"runs/*/{REQUEST}")]
-    if not records:
-        raise FileNotFoundError(f"{out} holds no runs; give the --out folder of a comparison.")
     records.sort(key=lambda record: record["requested_at"])
     for key, group in (("data_key", ("dataset",)), ("settings_key", ("dataset", "method", "budget"))):
         latest = {tuple(record[name] for name in group): record[key] for record in records}
@@ -64,6 +65,18 @@ def current_records(out: Path) -> list[Record]:
             record for record in records if record[key] == latest[tuple(record[name] for name in group)]
         ]
     return sorted(records, key=lambda record: [record[name] for name in COLUMNS[:4]])
+
+
+@contextmanager
+def updating(out: Path) -> Iterator[list[Record]]:
+    """Rewrite results.csv, and give its records to whatever else is to be written under the same lock."""
+    if not any(out.glob(f"runs/*/{REQUEST}")):
+        raise FileNotFoundError(f"{out} holds no runs; give the --out folder of a comparison.")
+    # Of two sweeps that end together, the one that writes last has also read last.
+    with FileLock(out / ".lock"):
+        records = current_records(out)
+        write_text(out / "results.csv", spreadsheet_csv(results_table(records)))
+        yield records
 
 
 def results_table(records: list[Record]) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from avalanche.training.templates import BaseTemplate
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
+from avalanche_nice.baselines import ColourViews
 from avalanche_nice.experiments.config import Config, Training, suggestion, validated
 from avalanche_nice.experiments.config_files import merged
 from avalanche_nice.models.recipe import find
@@ -118,6 +119,8 @@ def build_strategy(
     if training.loss == "cross-entropy" and (criterion is None or criterion.default is not criterion.empty):
         del offered["criterion"]
     try:
+        if isinstance(keywords.get("views"), dict):
+            keywords = {**keywords, "views": ColourViews(**keywords["views"])}
         return strategy_class(strategy)(model=model, **{**offered, **keywords})
     except TypeError as error:
         raise ValueError(f"Method {strategy} cannot be built from {dict(keywords)}: {error}") from error

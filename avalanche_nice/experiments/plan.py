@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import re
+import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,7 @@ def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
                 budget=budget,
                 seed=config.seeds[0],
                 strategy=strategy,
-                keywords=_with_memory(strategy, keywords, budget, config.memory_per_class, model, stream),
+                keywords=_completed(strategy, keywords, budget, config.memory_per_class, model, stream),
                 training=training,
                 code_digest=_code_digest(strategy, recipe.name),
                 **common,
@@ -134,7 +135,7 @@ def version_of(package: str) -> str:
     return str(getattr(import_module(package), "__version__", "unknown"))
 
 
-def _with_memory(
+def _completed(
     strategy: str, own: dict[str, Any], budget: float, memory_per_class: int, model: nn.Module, stream: Stream
 ) -> dict[str, Any]:
     """The method's keywords, with those that follow from the budget and the stream."""
@@ -143,6 +144,8 @@ def _with_memory(
     keywords = {key: value for key, value in known.items() if key in accepted} | own
     if keywords.get("last_episode") == "final":
         keywords["last_episode"] = len(stream.episodes)
+    if keywords.get("views") == "colour":
+        keywords["views"] = _pixel_statistics(stream)
     if "memory_per_class" in accepted:
         keywords["memory_per_class"] = max(1, round(budget * own.get("memory_per_class", memory_per_class)))
     if "mem_size" in own:
@@ -159,7 +162,21 @@ def _with_memory(
         keywords["mem_size"] = equal_memory(
             budget * memory_per_class, len(stream.class_names), n_neurons, sample_bytes
         )
+        if keywords["mem_size"] < len(stream.class_names):
+            warnings.warn(
+                f"Budget x{budget:g} holds {keywords['mem_size']} input(s), fewer than one a class. To give "
+                "replay more, raise --budgets or memory_per_class.",
+                stacklevel=1,
+            )
     return keywords
+
+
+def _pixel_statistics(stream: Stream) -> dict[str, list[float]]:
+    """The scaling of each channel, for pixels that run from 0 to 1."""
+    if not stream.input_format.is_image or stream.input_format.shape[0] != 3:
+        raise ValueError("views: colour needs RGB images with 8-bit pixels; leave it out to use crops alone.")
+    parts = {"mean": stream.scaling.offset, "std": stream.scaling.scale}
+    return {name: (part.flatten() / 255).expand(3).tolist() for name, part in parts.items()}
 
 
 def _example(stream: Stream) -> torch.Tensor:

@@ -7,17 +7,14 @@ from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 from matplotlib.figure import Figure
 
 from avalanche_nice.experiments import figures, folder, tables
 from avalanche_nice.experiments.folder import Record
 
 _TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
-_NOTE = (
-    "Mean ± sample standard deviation over seeds. The paper's figures are those of Tables 4 and 5 in the "
-    "NICE supplement, under its full protocol."
-)
+_NOTE = "Mean ± sample standard deviation over seeds."
+_PAPER_NOTE = " The paper's figures are from the NICE supplement's Tables 4 and 5, under its full protocol."
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <link rel="icon" href="data:,"><title>Continual learning comparison</title><style>
@@ -39,14 +36,11 @@ img {{ max-width: 100%; height: auto }}
 
 def write_report(out: Path) -> str:
     """Write every file of the report, and return its tables as text."""
-    if not out.is_dir():
-        raise FileNotFoundError(f"The folder {out} does not exist.")
-    # Of two sweeps that end together, the one that writes last has also read last.
-    with FileLock(out / ".lock"):
-        records = folder.current_records(out)
-        folder.write_text(out / "results.csv", folder.spreadsheet_csv(folder.results_table(records)))
+    with folder.updating(out) as records:
         finished = [record for record in records if "history" in record]
-        page, text = [f"<p>{_NOTE}</p>", *_unfinished(records)], []
+        has_paper = any(record["paper"] for record in finished)
+        note = _NOTE + _PAPER_NOTE * has_paper
+        page, text = [f"<p>{note}</p>", *_unfinished(records)], []
         for stale in out.glob("figures/[0-9]*_*.png"):
             stale.unlink()
         for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
@@ -57,14 +51,12 @@ def write_report(out: Path) -> str:
             for name, caption, figure in _figures(own):
                 page.append(_embedded(figure, caption, out / "figures" / f"{number}_{name}.png"))
             page.append(f"<details><summary>Settings</summary>{tables.as_html(_settings(own))}</details>")
-        markdown, latex = [_NOTE], [f"% {_NOTE.replace('±', '+-')}"]
+        markdown, latex = [note], [f"% {note.replace('±', '+-')}"]
         for measure, title in _TITLES.items() if finished else ():
             table = tables.measure_table(finished, measure)
             markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
             latex.append(f"% {title}\n{tables.as_latex(table)}")
-            page += (
-                [f"<h2>{title}</h2>", tables.as_html(table)] if len(text) > 1 or records[0]["paper"] else []
-            )
+            page += [f"<h2>{title}</h2>", tables.as_html(table)] if len(text) > 1 or has_paper else []
         folder.write_text(out / "tables.md", "\n\n".join(markdown) + "\n")
         folder.write_text(out / "tables.tex", "\n\n".join(latex) + "\n")
         folder.write_text(out / "report.html", _PAGE.format("\n".join(page)))

@@ -105,6 +105,8 @@ def _with_overrides(run: Run, overrides: Sequence[str]) -> Run:
     for override in overrides:
         values = merged(values, parse_override(override))
     data = validated(DataSettings, values.pop("data"), "--set data")
+    if unused := data.model_fields_set - {"source", "root", "episodes", "class_order", *_READING_KEYS}:
+        raise ValueError(f"data.{min(unused)} does not apply to a saved run, whose inputs have a fixed form.")
     training = validated(Training, {key: values.pop(key) for key in Training.model_fields}, "--set")
     keywords = checked_keywords(run.strategy, values, "--set")
     return run.model_copy(update={"data": data, "training": training, "keywords": keywords})

@@ -16,6 +16,7 @@ from avalanche_nice.experiments import folder
 from avalanche_nice.experiments.board import Board
 from avalanche_nice.experiments.learning import perform
 from avalanche_nice.experiments.plan import Run
+from avalanche_nice.experiments.tables import printable
 from avalanche_nice.experiments.workers import Outcome, in_workers, on_cluster
 
 
@@ -57,7 +58,9 @@ def sweep(runs: Sequence[Run], out: Path, execution: Execution) -> list[folder.R
         for run, crash in _outcomes(missing, out, execution) if missing else ():
             if crash is not None:
                 _note_failure(folder.run_folder(out, run), crash)
-            bar.write(_outcome_line(folder.read_record(folder.run_folder(out, run))), file=sys.stderr)
+            with folder.updating(out):
+                record = folder.read_record(folder.run_folder(out, run))
+            bar.write(printable(_outcome_line(record)), file=sys.stderr)
             bar.update()
     return [folder.read_record(folder.run_folder(out, run)) for run in runs]
 
@@ -68,8 +71,8 @@ def execute(run: Run, out: Path, device: str, threads: int, show_progress: bool 
     with FileLock(home / ".lock"):
         if (home / folder.RESULT).exists():
             return
-        for leftover in [home / folder.ERROR, *home.glob(".*.pt.tmp")]:
-            leftover.unlink(missing_ok=True)
+        for leftover in home.glob(".*.pt.tmp"):
+            leftover.unlink()
         try:
             torch.set_num_threads(threads)
             if device.startswith("cuda:"):
@@ -78,6 +81,7 @@ def execute(run: Run, out: Path, device: str, threads: int, show_progress: bool 
                 result = perform(run, device, home / folder.CHECKPOINT, board.log, show_progress)
                 board.log(result["history"])
             folder.write_json(home / folder.RESULT, result)
+            (home / folder.ERROR).unlink(missing_ok=True)
         except Exception as error:
             _note_failure(home, error)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
+from tqdm import tqdm
 
 from avalanche_nice.experiments import show_warnings_briefly
 
@@ -97,4 +98,6 @@ def _start_worker(parent: int) -> None:
         os._exit(1)
 
     show_warnings_briefly()
+    # tqdm's default lock is a named semaphore, which a stopped worker would leave behind.
+    tqdm.set_lock(threading.RLock())
     threading.Thread(target=watch, daemon=True).start()

@@ -1,7 +1,9 @@
 """Building a model from plain values, so that a config or a saved run can describe it."""
 
 import inspect
+import os
 import pkgutil
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -56,6 +58,9 @@ def find(name: str, kind: str, known: Sequence[str]) -> Any:
     """The object that `package.module:name` stands for."""
     if ":" not in name:
         raise ValueError(f"Unknown {kind} {name!r}; use one of {', '.join(known)}, or package.module:name.")
+    # A user's own code may lie in the working folder.
+    if not name.startswith("avalanche_nice.") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

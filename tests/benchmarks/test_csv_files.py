@@ -79,7 +79,7 @@ def test_options_settle_what_is_ambiguous(read):
 
 
 def test_a_later_file_is_read_by_the_first_ones_column_names_and_categories(read):
-    first = read("size,colour,label\n1,red,a\n2,blue,b\n3,red,a\n")
+    first = read("size,colour,label\n1,red,a\n2,blue,b\n3,Red.,a\n")
     assert first.inputs.tolist() == [[1, 0, 1], [2, 1, 0], [3, 0, 1]]
     assert read("label,colour,note,size\nc,red,7,9\n", first.columns).inputs.tolist() == [[9, 0, 1]]
     with pytest.raises(ValueError, match="row 2, column 'colour': 'green'"):

@@ -91,6 +91,7 @@ def test_strategies_read_an_experience_in_bulk_and_get_its_items():
     ("labels", "options", "message"),
     [
         ([0, 0, 1], {}, "Class '1' has a single sample"),
+        (["cat", "Cat", "a", "A"] * 2, {}, "'Cat' and 'cat' look like one"),
         ([0, 1] * 2, {"episodes": 3}, "cannot fill 3 episodes"),
         ([0, 1] * 2, {"episodes": [[0], [2]]}, "'2' is not among 0, 1"),
         ([0, 1] * 2, {"episodes": [[0], [0, 1]]}, "'0' is listed twice"),

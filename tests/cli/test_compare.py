@@ -1,9 +1,11 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from commands import NAMES, results, run, write_table
@@ -28,7 +30,7 @@ def test_help_imports_no_heavy_package():
 
 
 def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
-    methods = ["nice", "nice-logistic", *REPLAY, "naive", "joint"]
+    methods = ["nice", "nice-logistic", "sleep", *REPLAY, "naive", "joint"]
     assert run("compare small.yaml --out out --set settings.gdumb.epochs=8 --methods", *methods) == 0
     table = results("out").set_index("method")
     assert sorted(table.index) == sorted(methods)
@@ -47,9 +49,9 @@ def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
 
     log = EventAccumulator(f"out/tensorboard/{table.loc['nice', 'run']}").Reload()
     for tag in (
-        "accuracy",
-        "forgetting",
-        "memory_bytes",
+        "Comparison/accuracy",
+        "Comparison/forgetting",
+        "Comparison/memory_bytes",
         "NICE/live_weights",
         "NICE/context_accuracy/test_stream",
     ):
@@ -72,6 +74,15 @@ def test_budgets_scale_both_kinds_of_memory_and_skip_methods_without_one():
         (each.budget, each.keywords.get("memory_per_class"), each.keywords.get("mem_size")) for each in runs
     ]
     assert sizes == [(1, 40, None), (4, 160, None), (1, None, 41), (4, None, 165), (0, None, None)]
+
+
+def test_colour_views_get_the_datas_own_pixel_statistics():
+    images = np.tile(np.array([0, 102], np.uint8)[:, None, None, None], (2, 3, 8, 8))
+    np.savez("images.npz", x_train=images, y_train=[0, 0, 1, 1], x_test=images, y_test=[0, 0, 1, 1])
+    changes = ["data.source=images.npz", "methods=xder", "settings.xder.views=colour"]
+    (planned,) = plan_runs(load_config("quickstart", changes))
+    views = start(planned, planned.stream(), "cpu").views
+    assert [*views.mean.flatten(), *views.std.flatten()] == pytest.approx([51 / 255] * 6)
 
 
 def test_methods_share_their_start_for_a_seed():
@@ -106,7 +117,29 @@ def test_only_what_is_missing_or_changed_is_run():
     assert episodes_trained() == 3
 
 
-def test_hostile_looking_names_stay_text(project):
+def test_a_stock_avalanche_strategy_runs_by_its_name_with_its_own_settings():
+    settings = ["settings.ewc.based_on=avalanche.training:EWC", "settings.ewc.ewc_lambda=0.1"]
+    assert run("compare small.yaml --out out --methods ewc avalanche.training:Replay --set", *settings) == 0
+    replay, ewc = results("out").itertuples()
+    assert (replay.mem_size, ewc.budget) == (41, 0)
+    assert replay.accuracy > 90 and np.isnan(replay.memory_bytes)
+
+
+def test_a_sweep_in_which_every_run_diverges_still_reports(capsys):
+    assert run("compare small.yaml --out out --methods nice --set lr=1e30") == 1
+    assert "episode 1" in capsys.readouterr().err
+    assert results("out").empty and "episode 1" in Path("out/report.html").read_text()
+
+
+def test_a_results_folder_of_release_0_1_still_opens():
+    shutil.copytree(Path(__file__).with_name("results_0_1"), "out")
+    kept = results("out")
+    Path("out/results.csv").unlink()
+    assert run("report out") == 0
+    pd.testing.assert_frame_equal(results("out"), kept)
+
+
+def test_odd_names_stay_text():
     name = "=../<script>$\\frac{$_&"
     settings = {name: {"based_on": "naive"}}
     Path("named.yaml").write_text(

@@ -42,7 +42,8 @@ def test_a_saved_run_names_the_class_of_each_row(trained, predict, method):
 
 
 @pytest.mark.parametrize(
-    ("method", "out"), [("nice", "model.onnx"), ("nice", "model.pt2"), ("tamil", "model.pt2")]
+    ("method", "out"),
+    [("nice", "model.onnx"), ("nice", "model.pt2"), ("tamil", "model.onnx"), ("xder", "model.pt2")],
 )
 def test_an_export_answers_raw_inputs_as_predict_does(trained, predict, method, out):
     x = write_table("new.csv", range(4), seed=5).drop(columns="label").to_numpy(np.float32, copy=True)

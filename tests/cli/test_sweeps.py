@@ -34,7 +34,7 @@ def test_ctrl_c_keeps_finished_runs_and_episodes_whatever_the_methods_order(unbr
     backwards = f"compare small.yaml --threads 1 --out out --methods {' '.join(METHODS[::-1])}"
     Path("interrupt").touch()
     assert run(backwards) == 130
-    assert len(list(Path("out").glob("runs/*/result.json"))) == 1
+    assert results("out")["method"].tolist() == ["er"]
     Path("interrupt").unlink()
     assert run(backwards) == 0
     assert Path("episodes.log").read_text() == "01" + "12" + "012"
