@@ -1,18 +1,54 @@
-"""Context detectors."""
+"""Context detectors, which guess the episode that an input belongs to."""
 
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+
 from avalanche_nice.nice.detectors.base import Detector, Episode
-from avalanche_nice.nice.detectors.published import ChainDetector
+from avalanche_nice.nice.detectors.gaussian import GaussianDetector
+from avalanche_nice.nice.detectors.published import ChainDetector, HammingDetector, RandomDetector
 
-__all__ = ["Detector", "Episode", "make_detector"]
+__all__ = ["DEFAULT_DETECTOR", "DETECTORS", "Detector", "Episode", "GaussianDetector", "make_detector"]
 
-DEFAULT_DETECTOR = "logistic"
+DEFAULT_DETECTOR = "gaussian"
+
+
+def _chain_of(kind: type, **defaults: Any) -> Callable[..., Detector]:
+    return lambda **options: ChainDetector(kind(**defaults | options))
+
+
+DETECTORS: dict[str, Callable[..., Detector]] = {
+    "gaussian": GaussianDetector,
+    "logistic": _chain_of(LogisticRegression, C=0.4, max_iter=50),
+    "mlp": _chain_of(MLPClassifier, hidden_layer_sizes=(100,)),
+    "forest": _chain_of(RandomForestClassifier, n_estimators=100),
+    "nearest-hamming": HammingDetector,
+    "average-hamming": partial(HammingDetector, average=True),
+    "random": RandomDetector,
+}
 
 
 def make_detector(detector: Any, options: dict[str, Any] | None = None) -> Detector:
-    if isinstance(detector, Detector):
-        return detector
-    if detector != "logistic":
-        raise ValueError(f"detector={detector!r} is unknown; use logistic.")
-    return ChainDetector(**(options or {}))
+    """A new detector from a name with its options, a scikit-learn classifier, or a `Detector` to copy."""
+    if isinstance(detector, str) and detector in DETECTORS:
+        try:
+            return DETECTORS[detector](**(options or {}))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"detector_options={options} do not suit detector={detector!r}: {error}"
+            ) from error
+    is_chain_link = isinstance(detector, BaseEstimator) and is_classifier(detector)
+    if not is_chain_link and not isinstance(detector, Detector):
+        raise ValueError(
+            f"detector={detector!r} is unknown; use one of {', '.join(DETECTORS)}, "
+            "a scikit-learn classifier object or a Detector."
+        )
+    if options:
+        raise ValueError("detector_options are for a detector given by name; set them on the object instead.")
+    return ChainDetector(detector) if is_chain_link else copy.deepcopy(detector)

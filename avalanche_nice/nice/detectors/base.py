@@ -31,6 +31,12 @@ class Episode:
         """The published memory: one bit for each neuron, for `memory_per_class` samples."""
         return self.memory_per_class * sum(layer.shape[0] for layer in self.layers) // 8
 
+    def rows_by_class(self, limit: int) -> list[Tensor]:
+        """For each class, up to `limit` of its samples, drawn at random."""
+        order = torch.randperm(len(self.labels), generator=self.generator)
+        labels = self.labels.cpu()[order]
+        return [order[labels == label][:limit] for label in self.classes]
+
 
 class Detector(ABC):
     """Guesses which episode an input belongs to.

@@ -1,100 +1,169 @@
-"""The published detector: a chain of logistic regressions on stored activation bits."""
+"""The published detector, a chain of logistic regressions, and its alternatives (supplement, Table 6)."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from avalanche_nice.nice.detectors.base import Detector, Episode
-from avalanche_nice.nice.network import MeanActivation, Tap
+from avalanche_nice.nice.detectors.patterns import PatternDetector
+from avalanche_nice.nice.network import Tap
+
+# A forest can be certain, and the chain needs finite odds.
+_LEAST_PROBABILITY = 1e-6
 
 
-class ChainDetector(Detector):
-    def __init__(self, *, C: float = 0.4, max_iter: int = 50) -> None:
-        self.options = {"C": C, "max_iter": max_iter}
-        self.thresholds: dict[str, float] = {}
-        self.memories: list[dict[str, Any]] = []
-        self.episodes: dict[str, Tensor] = {}
+class ChainDetector(PatternDetector):
+    """Link e tells episode e's patterns from all later ones, by the neurons in use at the end of e.
 
-    def fit(self, episode: Episode) -> None:
-        order = torch.randperm(len(episode.labels), generator=episode.generator)
-        rows = torch.cat(
-            [order[episode.labels[order] == c][: episode.memory_per_class] for c in episode.classes]
-        )
-        self.episodes = {layer.name: layer.episodes for layer in episode.layers}
-        taps = [Tap(layer.name, torch.arange(layer.shape[0]), MeanActivation()) for layer in episode.layers]
-        bits = []
-        for tap, features in zip(taps, episode.read(taps, rows), strict=True):
-            threshold = self.thresholds.setdefault(tap.layer, float(features.mean() + features.std()))
-            bits.append((features > threshold).cpu())
-        widths = {tap.layer: len(tap.channels) for tap in taps}
-        self.memories.append(
-            {"widths": widths, "bits": torch.from_numpy(np.packbits(torch.cat(bits, 1).numpy()))}
-        )
+    :param classifier: a scikit-learn classifier. Each link is a copy of it.
+    """
 
-    def taps(self) -> list[Tap]:
-        used = {
-            name: (episodes < len(self.memories)).nonzero()[:, 0] for name, episodes in self.episodes.items()
-        }
-        return [Tap(name, channels, MeanActivation()) for name, channels in used.items() if len(channels)]
+    def __init__(self, classifier: Any) -> None:
+        super().__init__()
+        self.classifier = clone(classifier)
+        # Links are fitted again after loading, and must come out the same.
+        settings = self.classifier.get_params()
+        unseeded = [name for name in settings if name.endswith("random_state") and settings[name] is None]
+        self.classifier.set_params(**dict.fromkeys(unseeded, 0))
+        if hasattr(self.classifier, "_validate_params"):
+            # scikit-learn would wait until the first fit, which comes after two episodes.
+            self.classifier._validate_params()
 
     def scorer(self) -> nn.Module:
-        taps = self.taps()
-        patterns = [self._patterns(memory, taps) for memory in self.memories]
-        since = torch.cat([self.episodes[tap.layer][tap.channels] for tap in taps])
-        links = nn.Linear(len(since), len(patterns) - 1).requires_grad_(False)
-        links.weight.zero_()
-        for index, own in enumerate(patterns[:-1]):
-            x, columns = torch.cat(patterns[index:]), since <= index + 1
-            fitted = LogisticRegression(**self.options).fit(
-                x[:, columns].numpy(), np.arange(len(x)) < len(own)
-            )
-            links.weight[index, columns] = torch.from_numpy(fitted.coef_[0]).float()
-            links.bias[index] = float(fitted.intercept_[0])
-        return _Chain(
-            torch.cat([torch.full((len(tap.channels),), self.thresholds[tap.layer]) for tap in taps]), links
-        )
+        patterns, known = self.patterns()
+        links = []
+        with warnings.catch_warnings():
+            # The paper stops its solvers early on purpose.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            for index, own in enumerate(patterns[:-1]):
+                x = torch.cat(patterns[index:])[:, known[index]].double().numpy()
+                links.append(clone(self.classifier).fit(x, np.arange(len(x)) < len(own)))
+        is_linear = type(self.classifier) is LogisticRegression
+        odds = _linear_links(links, known) if is_linear else _FittedLinks(links, known)
+        return nn.Sequential(self.binarizer(), odds, _Chain())
 
-    def _patterns(self, memory: dict[str, Any], taps: list[Tap]) -> Tensor:
-        width = sum(memory["widths"].values())
-        flat = torch.from_numpy(np.unpackbits(memory["bits"].numpy()))
-        bits = flat[: len(flat) // width * width].view(-1, width).float()
-        layers = dict(zip(memory["widths"], bits.split(list(memory["widths"].values()), 1), strict=True))
-        parts = []
-        for tap in taps:
-            stored = layers.get(tap.layer, bits[:, :0])
-            parts.append(
-                nn.functional.pad(stored, (0, len(self.episodes[tap.layer]) - stored.shape[1]))[
-                    :, tap.channels
-                ]
-            )
-        return torch.cat(parts, 1)
+
+class HammingDetector(PatternDetector):
+    """The episode with the nearest pattern, or with the least average distance to its patterns.
+
+    A distance is the share of differing bits among the neurons that the episode knew.
+    """
+
+    def __init__(self, *, average: bool = False) -> None:
+        super().__init__()
+        self.average = average
+
+    def scorer(self) -> nn.Module:
+        return nn.Sequential(self.binarizer(), _Hamming(*self.patterns(), self.average))
+
+
+class RandomDetector(Detector):
+    """Chance: every answer is a fresh draw."""
+
+    def __init__(self) -> None:
+        self.n_episodes = self.seed = 0
+
+    def fit(self, episode: Episode) -> None:
+        self.n_episodes += 1
+        self.seed = int(torch.randint(2**31, (), generator=episode.generator))
+        self.layer = episode.layers[0].name
+
+    def taps(self) -> list[Tap]:
+        """Read only for the size of the batch."""
+        return [Tap(self.layer, torch.tensor([0]), nn.Identity())]
+
+    def scorer(self) -> nn.Module:
+        return _Draws(self.n_episodes, self.seed)
 
     @property
     def memory_bytes(self) -> int:
-        return sum(memory["bits"].nbytes for memory in self.memories)
+        return 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"thresholds": self.thresholds, "memories": self.memories, "episodes": self.episodes}
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.thresholds, self.memories, self.episodes = (
-            state["thresholds"],
-            state["memories"],
-            state["episodes"],
-        )
+        self.__dict__ = dict(state)
 
 
 class _Chain(nn.Module):
-    def __init__(self, thresholds: Tensor, links: nn.Module) -> None:
+    """From each link's log-odds: an episode is chosen if its link accepts and all earlier ones decline."""
+
+    def forward(self, odds: Tensor) -> Tensor:
+        pad = nn.functional.pad
+        accepts = -nn.functional.softplus(-odds)
+        return pad(accepts, (0, 1)) + pad((accepts - odds).cumsum(1), (1, 0))
+
+
+def _linear_links(links: list[Any], known: Tensor) -> nn.Module:
+    layer = nn.Linear(known.shape[1], len(links), dtype=torch.float64).requires_grad_(False)
+    layer.weight.zero_()
+    for index, link in enumerate(links):
+        layer.weight[index, known[index]] = torch.from_numpy(link.coef_[0])
+        layer.bias[index] = float(link.intercept_[0])
+    return layer
+
+
+class _FittedLinks(nn.Module):
+    def __init__(self, links: list[Any], known: Tensor) -> None:
         super().__init__()
-        self.register_buffer("thresholds", thresholds)
-        self.links = links
+        self.links, self.known = links, known.numpy()
+
+    def forward(self, bits: Tensor) -> Tensor:
+        _refuse_export(f"A chain of {type(self.links[0]).__name__}")
+        x = bits.cpu().double().numpy()
+        odds = [_log_odds(link, x[:, known]) for link, known in zip(self.links, self.known, strict=False)]
+        return torch.stack(odds, 1).to(bits)
+
+
+def _log_odds(link: Any, x: np.ndarray) -> Tensor:
+    if hasattr(link, "predict_proba"):
+        return torch.from_numpy(link.predict_proba(x)[:, 1]).double().logit(_LEAST_PROBABILITY)
+    if hasattr(link, "decision_function"):
+        return torch.from_numpy(link.decision_function(x))
+    return torch.from_numpy(link.predict(x)).double().logit(_LEAST_PROBABILITY)
+
+
+class _Hamming(nn.Module):
+    signs: Tensor
+    ones: Tensor
+    sizes: Tensor
+
+    def __init__(self, patterns: list[Tensor], known: Tensor, average: bool) -> None:
+        super().__init__()
+        if average:
+            patterns = [own.mean(0, keepdim=True) for own in patterns]
+        self.counts = [len(own) for own in patterns]
+        # For a bit b and a stored value p, |b - p| = b (1 - 2p) + p.
+        signs = [(1 - 2 * own) * mask for own, mask in zip(patterns, known, strict=True)]
+        self.register_buffer("signs", torch.cat(signs))
+        self.register_buffer("ones", torch.cat(patterns).sum(1))
+        self.register_buffer("sizes", known.sum(1).float())
+
+    def forward(self, bits: Tensor) -> Tensor:
+        _refuse_export("A Hamming detector")
+        distances = nn.functional.linear(bits, self.signs, self.ones).split(self.counts, 1)
+        shares = torch.stack([each.amin(1) for each in distances], 1) / self.sizes
+        return (-shares * self.sizes[0]).log_softmax(1)
+
+
+class _Draws(nn.Module):
+    def __init__(self, n_episodes: int, seed: int) -> None:
+        super().__init__()
+        self.n_episodes, self.generator = n_episodes, np.random.default_rng(seed)
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        joined = torch.cat(features, 1)
-        odds = self.links((joined > self.thresholds).to(joined.dtype))
-        pad, logsigmoid = nn.functional.pad, nn.functional.logsigmoid
-        return pad(logsigmoid(odds), (0, 1)) + pad(logsigmoid(-odds).cumsum(1), (1, 0))
+        _refuse_export("The random detector")
+        draws = self.generator.random((len(features[0]), self.n_episodes))
+        return torch.from_numpy(draws).to(features[0]).log_softmax(1)
+
+
+def _refuse_export(name: str) -> None:
+    if torch.compiler.is_exporting():
+        raise ValueError(f'{name} cannot be exported; train with detector="gaussian" or "logistic".')
