@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from avalanche_nice.nice.aging import AgingPlugin
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR, Detector, Episode, make_detector
 from avalanche_nice.nice.episode import EpisodeData
+from avalanche_nice.nice.growing import has_incremental_head
 from avalanche_nice.nice.predictor import LOG_FLOOR, Predictor
 from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.metrics import publish
@@ -102,7 +103,8 @@ class ContextPlugin(SupervisedPlugin):
         if self._observed is None or self._observed[0] is not output:
             output = self.log_probabilities(strategy, strategy.mb_x)
         # A head that grows may not have reached these labels yet.
-        missing = max(int(labels.max()) + 1 - output.shape[1], 0)
+        can_grow = aging_of(strategy).growth.is_automatic or has_incremental_head(strategy.model)
+        missing = max(int(labels.max()) + 1 - output.shape[1], 0) if can_grow else 0
         strategy.mb_output = nn.functional.pad(output, (0, missing), value=LOG_FLOOR)
         if self._observed is not None:
             self._counts += _count_hits(*self._observed[1:], labels)
@@ -167,7 +169,7 @@ def _without_augmentation(data: EpisodeData) -> EpisodeData:
 
 
 def _count_hits(predictor: Predictor, within: Tensor, context: Tensor, labels: Tensor) -> Tensor:
-    """Of the samples of learned classes: how many, how many with the right episode, how many right within it."""
+    """Counts of samples of learned classes, of right episodes, and of right classes within the true one."""
     n_outputs, longest = len(predictor.places), predictor.slots.shape[1]
     places = predictor.places[labels.clamp(0, n_outputs - 1)]
     is_learned = (labels < n_outputs) & (places < predictor.slots.numel())

@@ -27,7 +27,7 @@ _ELEMENTWISE_OPTIMIZERS = tuple(getattr(torch.optim, name) for name in _ELEMENTW
 
 
 def reason_for_masked_step(strategy: Any, base: type) -> str | None:
-    """Why this strategy needs the whole model in each step, or None. `base` is the class with the fast path."""
+    """Why this strategy needs the whole model in each step, or None. `base` has the fast path."""
     optimizer, loader = strategy.optimizer, strategy.dataloader
     if not isinstance(loader, Batches) or loader.samples is not strategy.samples:
         return "a plugin replaced the data loader"

@@ -189,11 +189,12 @@ class NICE(Strategy):
                 self.mb_output, self.loss = step(rows, None)
                 self.clock.after_training_iteration(self)
             return
-        for rows, self.mbatch in zip(row_batches, self.dataloader.load(row_batches), strict=True):
+        for rows, batch in zip(row_batches, self.dataloader.load(row_batches), strict=True):
             if self._stop_training:
                 break
+            self.mbatch = batch
             self._before_training_iteration(**kwargs)
-            self.mb_output, self.loss = (result.clone() for result in step(rows, self.mbatch))
+            self.mb_output, self.loss = (result.clone() for result in step(rows, batch))
             if shares_weights:
                 step.learners.write_back()
             self._after_training_iteration(**kwargs)

@@ -100,6 +100,11 @@ class Strategy(CachedBatches, SupervisedTemplate):
     def forward(self) -> Tensor:
         return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
 
+    def criterion(self) -> Tensor:
+        if not self.is_training:
+            checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
+        return super().criterion()
+
     def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
         super().make_train_dataloader(*args, **kwargs)
         self.samples = self.dataloader.samples
@@ -155,14 +160,14 @@ class Strategy(CachedBatches, SupervisedTemplate):
         weights = (weight for weight in self.model.parameters() if weight.requires_grad)
         if not checks.all_finite([self.loss, *weights]):
             raise self._non_finite(
-                "Training diverged: the loss or a weight is NaN or infinite. Lower the learning rate, and check the "
-                "inputs for NaNs. It stopped",
+                "Training diverged: the loss or a weight is NaN or infinite",
                 len(self.episode_classes) - 1,
             )
 
     def _non_finite(self, cause: str, earlier: int) -> checks.NonFiniteError:
         return checks.NonFiniteError(
-            f"{cause} in episode {earlier + 1} (experience {earlier}). Earlier episodes are intact."
+            f"{cause} in episode {earlier + 1} (experience {earlier}). Check the inputs for NaNs, or lower "
+            "the learning rate. What earlier episodes learned is intact."
         )
 
     def _undo_episode(self) -> None:

@@ -1,0 +1,22 @@
+"""NICE on unmodified torchvision models."""
+
+from collections.abc import Iterator
+
+import torch
+import torchvision
+
+from timings.common import Options, Row
+from timings.nice import cifar, race
+
+# Samples on a CPU; a GPU gets ten times as many.
+MODELS = {"resnet18": 1280, "resnet50": 320, "vgg11_bn": 160, "densenet121": 320, "mobilenet_v2": 640}
+
+
+def run(options: Options) -> Iterator[Row]:
+    for name, count in MODELS.items():
+        torch.manual_seed(0)
+        x, y, data = cifar(options, count if options.device == "cpu" else 10 * count)
+        model = getattr(torchvision.models, name)(num_classes=10)
+        yield next(race(f"{name}, {data}", model, x, y, options, epochs=5, lr=0.005))
+        if options.quick:
+            break
