@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from avalanche_nice.benchmarks.stream import Stream
+from avalanche_nice.experiments.methods import STRATEGIES
 from avalanche_nice.experiments.plan import Run, version_of
 from avalanche_nice.experiments.saved import SavedRun
 from avalanche_nice.experiments.scoring import EpochBar, Scoreboard, Tracer
@@ -30,7 +31,11 @@ def start(run: Run, stream: Stream, device: str, plugins: tuple[Any, ...] = ()) 
     random.seed(run.seed)
     np.random.seed(run.seed)
     torch.manual_seed(run.seed)
-    return run.build(run.model.build(stream.input_format.shape), device, plugins)
+    model = run.model.build(stream.input_format.shape)
+    if run.model.is_built_in and STRATEGIES.get(run.strategy, "").startswith("avalanche_nice.baselines"):
+        # Convolutions and pooling are faster in this layout, which NICE's step chooses for itself.
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return run.build(model, device, plugins)
 
 
 def perform(
