@@ -26,7 +26,11 @@ def positive(text: str) -> int:
 
 def add_config_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a YAML file, or a shipped config: quickstart, nice/mnist, ...")
+    add(
+        "config",
+        metavar="CONFIG",
+        help="a YAML file, or a shipped config: quickstart, own-data, nice/mnist, ...",
+    )
     add("--methods", metavar="M", help="nice, er, ... or package.module:Class", **_SEVERAL)
     add("--seeds", metavar="N", type=int, help="one run for each", **_SEVERAL)
     add("--budgets", metavar="K", type=float, help="memory, in multiples of NICE's", **_SEVERAL)

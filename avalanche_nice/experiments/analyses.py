@@ -79,6 +79,8 @@ def write_activations(run: Run, device: str, out: Path) -> float:
     ranking = ranking.sort_values("importance", ascending=False, kind="stable")
     folder.write_text(out / "activations.csv", folder.spreadsheet_csv(ranking))
     shown = ranking if len(ranking) <= MOST_NEURONS_SHOWN_WHOLE else ranking.head(TOP_NEURONS)
+    # A few output neurons would otherwise flatten all the rest.
+    top = 1.2 * np.quantile(shown[["episode_1", "other_classes"]], 0.99)
     with figures.drawing(8, 3.8) as figure:
         groups = (
             ("episode_1", "Episode 1's classes", "tab:blue"),
@@ -88,9 +90,9 @@ def write_activations(run: Run, device: str, out: Path) -> float:
             figure.subplots(2, sharex=True, sharey=True), groups, strict=True
         ):
             axes.stairs(shown[column], np.arange(len(shown) + 1) + 0.5, fill=True, color=colour)
-            axes.set(ylabel="Mean activation", xlim=(0, len(shown) + 1))
+            axes.set(ylabel="Mean activation", xlim=(0, len(shown) + 1), ylim=(0, top or 1))
             axes.set_title(title, loc="left", fontsize=9)
-        axes.set_xlabel("Neurons, from most to least important to a random forest")
+        axes.set_xlabel("Neurons, from most to least important to a random forest (the tallest are cut)")
     figures.save(figure, out / "activations.png")
     is_right = forest.oob_decision_function_.argmax(1) == is_first
     return 50 * float(is_right[is_first].mean() + is_right[~is_first].mean())

@@ -82,7 +82,7 @@ def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     shared = above.keys() & Training.model_fields.keys()
     if isinstance(below.get("settings"), dict):
         below["settings"] = {
-            method: {key: own[key] for key in own if key not in shared} if isinstance(own, dict) else own
+            method: _without_shared(method, own, shared) if isinstance(own, dict) else own
             for method, own in below["settings"].items()
         }
     old, new = below.get("model"), above.get("model")
@@ -94,6 +94,11 @@ def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     ):
         below["model"] = {key: old[key] for key in ("outputs", "init") if key in old}
     return merged(below, above)
+
+
+def _without_shared(method: str, own: dict[str, Any], shared: set[str]) -> dict[str, Any]:
+    # GDumb's epochs are passes over its small memory, so the shared `epochs` is not meant for it.
+    return {key: own[key] for key in own if key not in shared or (method, key) == ("gdumb", "epochs")}
 
 
 def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -33,7 +33,7 @@ STRATEGIES = {
 }
 EVAL_BATCH_SIZE = 256
 
-# GDumb's epochs are passes over its small memory, so the shared `epochs` is not meant for it.
+# These beat the config's shared keys, and yield to the method's own settings.
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "nice-logistic": {"detector": "logistic"},
     "gdumb": {"epochs": 500},

@@ -81,7 +81,9 @@ def tune(config: Config, search: Search, out: Path, execution: Execution) -> lis
         chosen = _applied(config, method, best[-1].changes)
         changed = {key.split(".")[0] for key in best[-1].changes}
         settings[method] = settings.get(method, {}) | {key: chosen[key] for key in sorted(changed)}
-    values = config.model_dump(mode="json", exclude_unset=True) | {"settings": settings}
+    # The tuned config is for the test set, however the search was scored.
+    values = config.model_dump(mode="json", exclude_unset=True, exclude={"data": {"validation_fraction"}})
+    values["settings"] = {method: own for method, own in settings.items() if own}
     folder.write_text(out / "tuned.yaml", yaml.safe_dump(values, sort_keys=False, default_flow_style=None))
     return best
 

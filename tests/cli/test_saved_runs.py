@@ -123,7 +123,7 @@ def test_an_image_folder_goes_from_compare_to_predict(predict, capsys):
             Image.fromarray(clean ^ generator.integers(0, 32, clean.shape, np.uint8)).save(
                 f"photos/{colour}/{index}.png"
             )
-    assert run("compare quickstart --dataset photos --methods nice --out out") == 0
+    assert run("compare own-data --dataset photos --methods nice --out out") == 0
     Image.new("RGB", (50, 20), "blue").save("large.jpg")
     answers = predict(saved_run("out", "nice"), "large.jpg", "photos/red")
     assert answers["label"].tolist() == ["blue", *["red"] * 10]

@@ -16,7 +16,11 @@ def test_a_grid_search_picks_on_validation_data_and_ends_in_a_config():
     x, y = (part.numpy() for part in blobs(range(6), per_class=30))
     # Every test label is wrong, so a search that looked at them would find no good trial.
     np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=(y + 1) % 6)
-    space = ["lr=1e-9", "search.er={lr: [1e-8, 0.02, 1e30], momentum: [0.9]}"]
+    space = [
+        "lr=1e-9",
+        "data.validation_fraction=0.25",
+        "search.er={lr: [1e-8, 0.02, 1e30], momentum: [0.9]}",
+    ]
     assert run("tune small.yaml --dataset data.npz --methods er --out out --set", *space) == 0
     trials = pd.read_csv("out/tuning/trials.csv")
     assert trials["validation_accuracy"].max() > 90

@@ -35,7 +35,7 @@ def test_the_papers_configs_hold_tables_1_and_2(column):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_names_settings_that_its_methods_take(name):
-    config = load_config(name)
+    config = load_config(name, ["data.source=digits"])
     assert all(
         method_settings(config, method)[1].epochs > 0 for method in {*config.methods, *config.settings}
     )
@@ -44,6 +44,11 @@ def test_every_shipped_config_names_settings_that_its_methods_take(name):
 def test_a_later_shared_key_replaces_each_methods_own():
     config = load_config("nice/mnist", ["settings.der.lr=0.5", "lr=1e-3"])
     assert [method_settings(config, method)[1].lr for method in ("nice", "er", "der")] == [0.001, 0.001, 0.5]
+
+
+def test_shared_epochs_leave_gdumbs_passes_over_its_memory_alone():
+    config = load_config("nice/cifar100", ["epochs=2"])
+    assert [method_settings(config, method)[1].epochs for method in ("er", "gdumb")] == [2, 1000]
 
 
 def test_a_variant_starts_from_its_base_method():
