@@ -6,11 +6,11 @@ import numpy as np
 
 from avalanche_nice.sleep.kernel import Rule, Spikes, SpikingLayer
 
-CALIBRATION_STEPS = 64
+CALIBRATION_STEPS = 96
 # A spike resets the potential to 0, so the threshold must lie above 0: by this many standard deviations.
-LOWEST_THRESHOLD = 0.5
+LOWEST_THRESHOLD = 0.35
 # The part of an output neuron's depression that its bias takes, if it has one.
-BIAS_SHARE = 0.7
+BIAS_SHARE = 0.5
 
 SILENT = Rule(threshold=np.inf, decay=0.0, increase=0.0, decrease=0.0, steepness=0.0)
 

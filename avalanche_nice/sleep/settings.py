@@ -14,11 +14,11 @@ STIMULI = ("mean", "window", "active")
 
 # What a setting left at None stands for. Without `thresholds` the first table applies, with them the second.
 CALIBRATED: dict[str, PerLayer] = {
-    "decay": (0.945, 0.96, 0.76),
-    "steepness": 10.0,
-    "activity": (0.11, 0.11, 0.33),
-    "depression": (4.5, 0.45, 0.75),
-    "potentiation": (0.1, 0.1, 0.6),
+    "decay": (0.95, 0.98, 0.67),
+    "steepness": 20.0,
+    "activity": (0.17, 0.08, 0.23),
+    "depression": (2.9, 1.7, 0.45),
+    "potentiation": (0.12, 0.035, 0.3),
 }
 PUBLISHED: dict[str, PerLayer] = {
     "decay": 0.999,
@@ -71,7 +71,7 @@ class SleepSettings:
     extra_steps: int = 0
     stimulus: str = "mean"
     window: float = 0.4
-    input_rate: float = 150.0
+    input_rate: float = 220.0
     decay: PerLayer | None = None
     steepness: PerLayer | None = None
     activity: PerLayer | None = None

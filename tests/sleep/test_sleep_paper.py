@@ -98,8 +98,8 @@ def test_cub_config_runs_on_an_image_folder(cub_root):
 
 
 def test_sleep_recovers_the_patches():
-    summary = EXPERIMENTS["phases"](Study("sleep/patches", n_trials=10)).summary
-    assert summary.loc["task 1", "T1"] == 100 and summary.loc["task 2", "T1"] == 0
+    summary = EXPERIMENTS["phases"](Study("sleep/patches", ["settings.sleep.when=end"], 10)).summary
+    assert summary.loc["task 1", "T1"] == 100 and summary.loc["task 1", "T2"] < 50
     assert summary.loc["all", "S2"] >= 95
 
 

@@ -29,7 +29,8 @@ def noise_and_blur(study: Study) -> Finding:
                     if (kind, level) in _CONFUSED:
                         confusions.append(confusion(trial, predictions, f"{kind} {level}, {moment}"))
     accuracy = pd.DataFrame(rows, columns=["seed", "kind", "level", "moment", "accuracy"])
-    summary, confused = mean_by(accuracy, ["kind", "level"], "moment", "accuracy"), pd.concat(confusions)
+    summary = mean_by(accuracy, ["kind", "level"], "moment", "accuracy").sort_index()
+    confused = pd.concat(confusions)
 
     with drawing(9, 5.2) as figure:
         panels = figure.subplot_mosaic([["noise", "noise", "blur", "blur"], [*"1234"]])

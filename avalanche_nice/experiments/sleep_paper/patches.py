@@ -2,22 +2,23 @@
 
 import pandas as pd
 
+from avalanche_nice.benchmarks.patches import make_patches
 from avalanche_nice.experiments.config_files import load_config
 from avalanche_nice.experiments.figures import drawing
 from avalanche_nice.experiments.sleep_paper.panels import mean_by
 from avalanche_nice.experiments.sleep_paper.study import Finding, Study, predictions_of
 
-OVERLAPS = (0, 5, 10, 12, 15, 18, 20, 22, 24)
 SCHEDULES = {"each": "Sleep after each task", "end": "One sleep at the end"}
 
 
 def overlap_sweep(study: Study) -> Finding:
     """With one sleep at the end, phase T2 is the network that never slept."""
-    if load_config(study.config, study.overrides).data.source != "patches":
+    data = load_config(study.config, study.overrides).data
+    if data.source != "patches":
         raise ValueError("The overlap sweep needs a config whose data.source is patches.")
-    rows = []
+    rows, pixels_on = [], int(make_patches(**data.options)[0][0].sum())
     for when in SCHEDULES:
-        for overlap in OVERLAPS:
+        for overlap in range(1, pixels_on, 2):
             changes = {"data": {"options": {"overlap": overlap}}, "settings": {"sleep": {"when": when}}}
             for trial in study.trials(changes):
                 for phase, model in trial.models.items():
