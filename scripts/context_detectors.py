@@ -20,6 +20,7 @@ from avalanche_nice.benchmarks.stream import Stream
 from avalanche_nice.cli import options
 from avalanche_nice.experiments.learning import start
 from avalanche_nice.experiments.plan import Run, plan_runs
+from avalanche_nice.experiments.sweep import choose_device
 from avalanche_nice.nice.detectors import DETECTORS, Detector, Episode, GaussianDetector, make_detector
 from avalanche_nice.nice.network import Front, Tap, logits_tap
 
@@ -89,13 +90,13 @@ def main() -> None:
         path = compare(arguments, names, budgets)
     except (ValueError, FileNotFoundError) as error:
         sys.exit(f"error: {error}")
-    table = pd.read_csv(path).groupby(["detector", "budget"], sort=False)[ACCURACIES].agg(["mean", "std"])
+    # The file grows with each call, and a repeated run replaces the earlier one in the table.
+    rows = pd.read_csv(path).drop_duplicates(["dataset", "seed", "detector", "budget"], keep="last")
+    table = rows.groupby(["dataset", "detector", "budget"], sort=False)[ACCURACIES].agg(["mean", "std"])
     print(f"\n{table.round(1).to_string(na_rep='')}\n\nRows: {path}")
 
 
 def compare(arguments: argparse.Namespace, names: list[str], budgets: list[float]) -> Path:
-    from avalanche_nice.experiments.sweep import choose_device
-
     device = choose_device(arguments.device, must_be_here=True)
     runs = plan_runs(options.config_of(arguments), device)
     if len(runs[0].stream().episodes) < 2:
@@ -122,7 +123,11 @@ def panel_for(run: Run, names: list[str], budgets: list[float]) -> Panel:
         scales = budgets if name in ("gaussian", "logistic") else [1]
         entries += [Entry(name, budget, make_detector(name, settings)) for budget in scales]
         if name == "gaussian":
+            # Raw pixels can do better with little sharing, so the control gets both.
             entries.append(Entry(PIXELS, 1, GaussianDetector(inputs_only=True)))
+            entries.append(
+                Entry(f"{PIXELS}, sharing 0.1", 1, GaussianDetector(inputs_only=True, sharing=0.1))
+            )
     return Panel(entries)
 
 

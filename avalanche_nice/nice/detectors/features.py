@@ -12,7 +12,7 @@ from avalanche_nice.nice.network import Layer, Tap, positions_of
 
 MOST_FEATURES = 2048
 MOST_INPUTS = 4096
-FILL = 0.5
+_MANY_FEATURES = 1200
 _FEW_FEATURES = 32
 # Fewer channels than this are raw colours or signals; more are a frozen backbone's features.
 _LEAST_BACKBONE_CHANNELS = 16
@@ -42,7 +42,8 @@ class GridMeans(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.grid:
             return x
-        return getattr(nn.functional, f"adaptive_avg_pool{len(self.grid)}d")(x, self.grid).flatten(1)
+        pool = getattr(nn.functional, f"adaptive_avg_pool{len(self.grid)}d")
+        return pool(x.flatten(2, -len(self.grid)), self.grid).flatten(1)
 
 
 def choose_views(layers: Sequence[Layer], bytes_per_class: int) -> list[View]:
@@ -55,7 +56,7 @@ def choose_views(layers: Sequence[Layer], bytes_per_class: int) -> list[View]:
     wanted = min(round(7 * math.sqrt(bytes_per_class)), bytes_per_class // 8, MOST_FEATURES)
     wanted = min(max(wanted, _FEW_FEATURES), affordable)
     usable = [layer for layer in layers if layer.role != "output" and (layer.episodes <= 1).any()]
-    maps = _stage_ends([layer for layer in usable if len(layer.shape) > 1])
+    maps = _stage_ends([layer for layer in usable if len(layer.shape) > 1], wanted >= _MANY_FEATURES)
     flat = [layer for layer in usable if len(layer.shape) == 1]
     inputs = [layer for layer in flat if layer.role == "input"]
 
@@ -64,14 +65,14 @@ def choose_views(layers: Sequence[Layer], bytes_per_class: int) -> list[View]:
     pooled = _coarsest_views(maps, wanted - _width(views))
     views += pooled
     _refine(dict(zip(pooled, maps, strict=False)), wanted - _width(views))
-    # Fully connected layers are the most specialised to episode 1. They only fill in where there is little else.
+    # Fully connected layers are the most specialised to episode 1, so they only fill in.
     return views + _coarsest_views(
-        [layer for layer in flat if layer.role == "hidden"], int(wanted * FILL) - _width(views)
+        [layer for layer in flat if layer.role == "hidden"], wanted // 2 - _width(views)
     )
 
 
-def _stage_ends(maps: list[Layer]) -> list[Layer]:
-    """The last layer at each resolution, without those so early that they add little to the pixels."""
+def _stage_ends(maps: list[Layer], with_first: bool) -> list[Layer]:
+    """The last layer at each resolution. The first convolution adds least, so it needs a large budget."""
     hidden = [layer for layer in maps if layer.role == "hidden"]
     if not hidden:
         return maps
@@ -83,7 +84,8 @@ def _stage_ends(maps: list[Layer]) -> list[Layer]:
         for layer, after in pairwise(hidden[1:])
         if 2 * positions_of(after.shape) <= positions_of(layer.shape)
     ]
-    return [*backbone, *ends, hidden[-1]]
+    first = hidden[:-1][:1] if with_first else []
+    return [*backbone, *first, *ends, hidden[-1]]
 
 
 def _coarsest_views(layers: list[Layer], room: int) -> list[View]:
@@ -96,7 +98,7 @@ def _coarsest_views(layers: list[Layer], room: int) -> list[View]:
             break
         mask = torch.zeros(layer.shape[0], dtype=torch.bool)
         mask[channels[torch.arange(count) * len(channels) // count]] = True
-        # torch pools over at most three axes.
+        # torch pools over at most three axes, so any before those are merged.
         views.append(View(layer.name, mask, [1] * len(layer.shape[1:][-3:])))
     return views
 

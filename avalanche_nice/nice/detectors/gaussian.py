@@ -35,7 +35,7 @@ class GaussianDetector(Detector):
     :param inputs_only: fit the Gaussians to the model's inputs and to no hidden neuron, as a control.
     """
 
-    def __init__(self, *, sharing: float = 0.75, inputs_only: bool = False) -> None:
+    def __init__(self, *, sharing: float = 0.8, inputs_only: bool = False) -> None:
         if not 0 <= sharing <= 1:
             raise ValueError(f"sharing={sharing} is out of range; use a value in [0, 1].")
         self.sharing = sharing

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 # The diagonal of the shared covariance, as parts of the residual variance and of the whole variance.
 RESIDUAL_SHARE = 0.5
-RIDGE = 0.01
+RIDGE = 0.04
 
 
 @dataclass(frozen=True, eq=False)

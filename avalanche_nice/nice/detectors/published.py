@@ -42,7 +42,7 @@ class ChainDetector(PatternDetector):
             # The paper stops its solvers early on purpose.
             warnings.simplefilter("ignore", ConvergenceWarning)
             for index, own in enumerate(patterns[:-1]):
-                x = torch.cat(patterns[index:])[:, known[index]].double().numpy()
+                x = torch.cat(patterns[index:])[:, known[index]].numpy()
                 links.append(clone(self.classifier).fit(x, np.arange(len(x)) < len(own)))
         is_linear = type(self.classifier) is LogisticRegression
         odds = _linear_links(links, known) if is_linear else _FittedLinks(links, known)
@@ -67,7 +67,7 @@ class RandomDetector(Detector):
     """Chance: every answer is a fresh draw."""
 
     def __init__(self) -> None:
-        self.n_episodes = self.seed = 0
+        self.n_episodes, self.seed, self.layer = 0, 0, ""
 
     def fit(self, episode: Episode) -> None:
         self.n_episodes += 1
@@ -86,10 +86,10 @@ class RandomDetector(Detector):
         return 0
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {"n_episodes": self.n_episodes, "seed": self.seed, "layer": self.layer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.__dict__ = dict(state)
+        self.n_episodes, self.seed, self.layer = state["n_episodes"], state["seed"], state["layer"]
 
 
 class _Chain(nn.Module):
@@ -102,7 +102,7 @@ class _Chain(nn.Module):
 
 
 def _linear_links(links: list[Any], known: Tensor) -> nn.Module:
-    layer = nn.Linear(known.shape[1], len(links), dtype=torch.float64).requires_grad_(False)
+    layer = nn.Linear(known.shape[1], len(links)).requires_grad_(False)
     layer.weight.zero_()
     for index, link in enumerate(links):
         layer.weight[index, known[index]] = torch.from_numpy(link.coef_[0])
@@ -117,7 +117,7 @@ class _FittedLinks(nn.Module):
 
     def forward(self, bits: Tensor) -> Tensor:
         _refuse_export(f"A chain of {type(self.links[0]).__name__}")
-        x = bits.cpu().double().numpy()
+        x = bits.cpu().float().numpy()
         odds = [_log_odds(link, x[:, known]) for link, known in zip(self.links, self.known, strict=False)]
         return torch.stack(odds, 1).to(bits)
 

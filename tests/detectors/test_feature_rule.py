@@ -1,0 +1,51 @@
+from detector_helpers import layer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from avalanche_nice.nice.detectors.features import choose_views
+from avalanche_nice.nice.network import NEVER
+
+
+def grids(layers, budget):
+    return {view.layer: (int(view.mask.sum()), view.grid) for view in choose_views(layers, budget)}
+
+
+def test_small_cnn_is_read_at_episode_ones_channels_of_its_second_convolution():
+    layers = [
+        layer("x", "input", 1, 28, 28),
+        layer("conv1", "hidden", 32, 28, 28),
+        layer("conv2", "hidden", 32, 14, 14, episodes=[1] * 20 + [NEVER] * 12),
+        layer("fc", "hidden", 500),
+        layer("output", "output", 10),
+    ]
+    # 7 x sqrt(3593) = 420 features hold 20 x 4 x 4, and not 20 x 5 x 5.
+    assert grids(layers, 3593) == {"conv2": (20, [4, 4])}
+
+
+def test_deep_network_is_read_at_the_end_of_each_resolution():
+    sizes = [32, 32, 16, 16, 8, 8]
+    layers = [layer(f"conv{index}", "hidden", 40, size, size) for index, size in enumerate(sizes)]
+    views = grids([layer("x", "input", 3, 32, 32), *layers], 20_000)
+    assert list(views) == ["conv1", "conv3", "conv5"]
+    assert views["conv1"][1] > views["conv5"][1]
+    assert list(grids(layers, 60_000)) == ["conv0", "conv1", "conv3", "conv5"]
+
+
+def test_backbone_features_are_read_whole():
+    assert grids([layer("x", "input", 2048), layer("fc", "hidden", 64)], 13_000) == {"x": (2048, [])}
+
+
+def test_narrow_table_is_joined_by_hidden_units():
+    assert grids([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000) == {"x": (8, []), "fc": (64, [])}
+
+
+@given(
+    budget=st.integers(4, 10**6),
+    channels=st.lists(st.integers(1, 600), min_size=1, max_size=5),
+    size=st.lists(st.integers(1, 40), max_size=3),
+)
+def test_any_shape_gives_features_whose_means_fit(budget, channels, size):
+    layers = [layer(str(i), "hidden" if i else "input", count, *size) for i, count in enumerate(channels)]
+    views = choose_views(layers, budget)
+    assert 0 < sum(view.width for view in views) <= budget // 2
+    assert all(cells <= most for view in views for cells, most in zip(view.grid, size, strict=True))
