@@ -19,6 +19,8 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 def load_source(settings: DataSettings, seed: int = 0, like: InputFormat | None = None) -> Source:
     """`like` is the form that the inputs must have, when a trained model is to read them."""
+    if settings.options and settings.source not in ("patches", "cub200"):
+        raise ValueError(f"data.options is for patches and cub200, not for {settings.source}.")
     if settings.source in READERS:
         try:
             source = READERS[settings.source](settings, seed)

@@ -34,7 +34,7 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def _sweeps(folder: Path, options: Options) -> Iterator[Row]:
-    seeds, epochs = (range(1), 2) if options.quick else (range(6), 30)
+    seeds, epochs = (range(1), 2) if options.quick else (range(6), 60)
     sweep = (
         f"compare quickstart --methods nice er --set epochs={epochs} --threads 1 --device {options.device}"
     )
@@ -45,7 +45,7 @@ def _sweeps(folder: Path, options: Options) -> Iterator[Row]:
     yield Row(f"compare --jobs 2, {2 * len(seeds)} runs", "--jobs 1, one thread", one, two)
 
     out = folder / "jobs1"
-    originals, few = list(out.glob("runs/*")), seconds_of(partial(write_report, out))
+    originals, few = list(out.glob("runs/*")), seconds_of(partial(write_report, out), 2)
     for original in originals:
         request = json.loads((original / "run.json").read_text())
         for copy in range(1, 10):

@@ -166,6 +166,7 @@ def test_odd_names_stay_text():
         ("small.yaml --methods naive err", "Unknown method 'err'"),
         ("small.yaml --methods pathlib:Path", "not an Avalanche strategy"),
         ("small.yaml --dataset absent.csv", "absent.csv does not exist"),
+        ("small.yaml --set data.options.side=3", "data.options is for"),
         ("small.yaml --budgets 0", "budgets.0=0"),
         ("small.yaml --device gpu", "Unknown device"),
         ("small.yaml --device cuda:99", "no device cuda:99"),
