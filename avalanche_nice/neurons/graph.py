@@ -53,7 +53,7 @@ class NeuronGraph:
         labeller = Labeller(traced, learning)
         with evaluating(model), preserved_randomness():
             labeller.run(example[:1].repeat_interleave(_PROBE_BATCH, 0))
-        self.output = labeller.output
+        self.output = labeller.logits
         self.operations = upstream(labeller.operations, [self.output])
         self.n_neurons, merged = _components(labeller.n_labels, labeller.ties)
         merged = torch.cat([merged, torch.tensor([INPUT])])
@@ -166,7 +166,8 @@ def _front(traced: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule:
     for node in reversed(traced.graph.nodes):
         if node in wanted:
             wanted.update(node.all_input_nodes)
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in traced.graph.nodes:
         if node in wanted:
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -46,7 +46,7 @@ class Labeller(fx.Interpreter):
         self.operations: list[Operation] = []
         self.ties: list[Tensor] = []
         self.n_labels = 0
-        self.output: Operation
+        self.logits: Operation
         self._results: dict[fx.Node, Operation | _Moved] = {}
         self._constants: set[fx.Node] = set()
         self._used_modules: set[int] = set()
@@ -58,7 +58,7 @@ class Labeller(fx.Interpreter):
         elif n.op == "output":
             if not isinstance(n.args[0], fx.Node) or n.args[0] not in self.learning:
                 raise refusal(n, "the model must return one tensor of logits from a trainable layer.")
-            self.output = self._operand(n.args[0], n)
+            self.logits = self._operand(n.args[0], n)
         elif n in self.learning:
             self._label(n, value)
         elif all(source in self._constants for source in n.all_input_nodes):
@@ -156,7 +156,7 @@ class Labeller(fx.Interpreter):
         if len(tensors) != 1:
             raise refusal(node, _LEAK)
         source, twin = self._operand(tensors[0], node), node.meta["training"]
-        values = {
+        values: dict[str, Any] = {
             other.name: OPERAND if other is tensors[0] else self.env[other] for other in node.all_input_nodes
         }
         arguments = {}

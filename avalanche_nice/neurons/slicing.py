@@ -242,7 +242,7 @@ class Part:
     def zeros(self, operation: Operation) -> fx.Node:
         """One silent channel, for a layer none of whose inputs is in use."""
         graph, batch = self.builder.graph, self.builder.placeholder(self.builder.neurons.sources[0])
-        shape = (graph.call_method("size", (batch, 0)), 1, *operation.shape[1:])
+        shape: Any = (graph.call_method("size", (batch, 0)), 1, *operation.shape[1:])
         return graph.call_method("new_zeros", (batch, shape))
 
 

@@ -11,15 +11,14 @@ from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.growing import Growth
 from avalanche_nice.nice.masked import MaskedStep
-from avalanche_nice.nice.network import AgedNetwork, MeanActivation, Tap, positions_of
+from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.nice.selection import activation_scores
 from avalanche_nice.nice.summary import Summary, summarise
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.metrics import publish
-from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
-SELECTION_SAMPLES = 1024
 PHASES = 5
 # As in the authors' code, the other classes stay in the softmax with this logit.
 OTHER_LOGIT = 0.0
@@ -34,6 +33,13 @@ class AgingPlugin(SupervisedPlugin):
     :param max_growth: how many times its built width a layer may reach. Above 1, layers widen when spare
         neurons run short and the head gains outputs for new labels. The default is 1, or 2 after `adopt`.
     """
+
+    # These describe the episode being learned, and are empty between episodes.
+    classes: list[int]
+    data: EpisodeData | None
+    _phases: list[Tensor]  # The ages in each phase so far.
+    _masked_step: MaskedStep | None
+    _checked_versions: list[int]
 
     def __init__(
         self,
@@ -232,11 +238,8 @@ class AgingPlugin(SupervisedPlugin):
             self.network.set_ages(self.network.ages)
 
     def _end_episode(self) -> None:
-        self.classes: list[int] = []
-        self.data: EpisodeData | None = None
-        self._phases: list[Tensor] = []
-        self._masked_step: MaskedStep | None = None
-        self._checked_versions: list[int] = []
+        self.classes, self._phases, self._checked_versions = [], [], []
+        self.data = self._masked_step = None
 
     def _begin_phase(self, strategy: Any, ages: Tensor) -> None:
         assert self.network is not None
@@ -246,31 +249,15 @@ class AgingPlugin(SupervisedPlugin):
         strategy.optimizer.state.clear()
 
     def _select(self, strategy: Any) -> None:
-        network = self.network
-        assert network is not None
+        assert self.data is not None
+        network = self.data.network
         if len(self.finished) + 1 == self.last_episode:
             self._begin_phase(strategy, network.ages.clone())
         else:
-            scores = self._activation_scores(network)
+            scores = activation_scores(self.data)
             self._begin_phase(
                 strategy, rule.select(network.graph, network.ages, scores, self.activation_fraction)
             )
-
-    def _activation_scores(self, network: AgedNetwork) -> Tensor:
-        assert self.data is not None
-        scores = torch.zeros(len(network.ages))
-        taps = [
-            Tap(name, channels, MeanActivation(by_size=True))
-            for name, recording in network.graph.recordings.items()
-            if recording.role == "hidden"
-            and len(channels := (network.ages[recording.operation.labels] == rule.LEARNING).nonzero()[:, 0])
-        ]
-        rows = torch.randperm(len(self.data.samples), generator=derived_generator())[:SELECTION_SAMPLES]
-        for tap, means in zip(taps, self.data.read(taps, rows) if taps else [], strict=True):
-            operation = network.graph.recordings[tap.layer].operation
-            totals = means.sum(0).float().cpu() * positions_of(operation.shape)
-            scores.index_add_(0, operation.labels[tap.channels], totals)
-        return scores
 
     def _warn_of_used_up_layers(self, network: AgedNetwork) -> None:
         episode = len(self.finished) + 1

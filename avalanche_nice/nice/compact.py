@@ -1,6 +1,6 @@
 """The fast path: training only the learners' rows, on cached activations of the mature neurons."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class MatureActivations:
         compute = self._slice([operation for operation in wanted if operation not in self._caches])
 
         def provide(rows: Tensor, x: Tensor | None) -> list[Tensor]:
-            fresh = iter(())
+            fresh: Iterator[Tensor] = iter(())
             if None in caches:
                 with torch.no_grad():
                     fresh = iter(compute(*data.sources(rows, x)))

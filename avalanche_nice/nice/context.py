@@ -35,6 +35,10 @@ class ContextPlugin(SupervisedPlugin):
     :param memory_per_class: the paper's m. A class may take m x neurons / 8 bytes.
     """
 
+    _predictor: Predictor | None
+    _key: tuple[Any, ...]  # What the predictor was built from.
+    _observed: tuple[Tensor, Predictor, Tensor, Tensor] | None  # The latest output, and how it came about.
+
     def __init__(
         self,
         *,
@@ -128,9 +132,7 @@ class ContextPlugin(SupervisedPlugin):
         self._forget_predictor()
 
     def _forget_predictor(self) -> None:
-        self._predictor: Predictor | None = None
-        self._key: tuple[Any, ...] = ()
-        self._observed: tuple[Tensor, Predictor, Tensor, Tensor] | None = None
+        self._predictor, self._key, self._observed = None, (), None
 
     def _fit(self, detector: Detector, aging: AgingPlugin) -> None:
         assert aging.data is not None and aging.network is not None

@@ -32,6 +32,9 @@ class NICE(Strategy):
     """
 
     allows_returning_classes = False
+    _mature: MatureActivations | None
+    _step: CompactStep | None
+    _running: CompactStep | None  # Set while the compact network is ahead of the model.
 
     def __init__(
         self,
@@ -213,6 +216,4 @@ class NICE(Strategy):
         super()._undo_episode()
 
     def _drop_compact_network(self) -> None:
-        self._mature: MatureActivations | None = None
-        self._step: CompactStep | None = None
-        self._running: CompactStep | None = None
+        self._mature = self._step = self._running = None

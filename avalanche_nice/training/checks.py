@@ -53,7 +53,7 @@ def check_classes_are_new(classes: Sequence[int], earlier: Sequence[Sequence[int
 
 
 def check_labels_do_not_restart(experience: Any) -> None:
-    benchmark = getattr(experience, "benchmark", None)
+    benchmark: Any = getattr(experience, "benchmark", None)
     if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
         raise ValueError(f"This benchmark gives different classes the same label. {_RESTARTING_LABELS}")
 

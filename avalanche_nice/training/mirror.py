@@ -24,8 +24,8 @@ class MirroredOptimizer:
             groups.append(
                 {**_settings(group), "params": [small for full, small in trained if full in members]}
             )
-        options = {"fused": True} if isinstance(original, _FUSABLE) else {}
-        self._own = type(original)(groups, **options)  # type: ignore[call-arg]
+        options: dict[str, Any] = {"fused": True} if isinstance(original, _FUSABLE) else {}
+        self._own = type(original)(groups, **options)
         # A step without gradients changes nothing, and tells a scheduler that training has begun.
         original.zero_grad()
         original.step()

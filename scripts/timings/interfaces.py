@@ -1,4 +1,4 @@
-"""Each Python call of the five strategies at the usual size and at ten times the samples, classes or episodes.
+"""Each Python call of the five strategies, at the usual size and at ten times that.
 
 Each case runs in a process of its own, so that its peak memory is its own.
 """
