@@ -83,7 +83,10 @@ class SleepPlugin(SupervisedPlugin):
         if self.when == "each":
             return True
         try:
-            return (self.episodes + 1) % len(experience.origin_stream) == 0
+            # An experience taken from a slice of a stream names that slice as its origin.
+            part = experience.origin_stream
+            whole = part if part.benchmark is None else part.benchmark.streams[part.name]
+            return (self.episodes + 1) % len(whole) == 0
         except (TypeError, AttributeError) as error:
             raise ValueError(
                 "when='end' needs a stream of known length; use when='each', or sleep_once after training."
@@ -91,9 +94,9 @@ class SleepPlugin(SupervisedPlugin):
 
 
 def _samples_of(strategy: Any) -> Samples:
-    """The episode's own data. This package's strategies have it cached already."""
+    """The episode's own data. This package's strategies have it cached, unless a memory replaced it."""
     cached = getattr(strategy, "samples", None)
-    if isinstance(cached, Samples):
+    if isinstance(cached, Samples) and len(cached) == len(strategy.experience.dataset):
         return cached
     return Samples(
         strategy.experience.dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=0

@@ -1,5 +1,5 @@
-# Table 1 of the paper, on ResNet-50 embeddings. The paper lowers the learning rate to 0.01 for the second
-# episode; here one rate serves both. Add `--set data.options.device=cuda` to embed the images on a GPU.
+# Table 1 of the paper, on ResNet-50 embeddings. The table lists learning rates of 0.1 and 0.01; this uses
+# the first. Add `--set data.options.device=cuda` to embed the images on a GPU.
 extends: _common.yaml
 name: sleep-cub200
 data: {source: cub200, episodes: 2, normalize: none}

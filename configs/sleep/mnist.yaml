@@ -1,4 +1,4 @@
-# The settings of the authors' code. The values in the paper's Table 1 do not work with this rule.
+# The settings of the authors' code, which differ from the approximate ones in the paper's Table 1.
 extends: _common.yaml
 name: sleep-mnist
 data: {source: mnist, episodes: 5, normalize: unit, train_per_episode: 5000}
@@ -15,3 +15,12 @@ settings:
     scales: 55.882
     increase: 0.032064
     decrease: 0.003344
+search:
+  sleep:
+    lr: {low: 0.03, high: 0.12, log: true}
+    input_rate: {low: 100.0, high: 300.0}
+    increase: {low: 0.01, high: 0.1, log: true}
+    decrease: {low: 0.001, high: 0.01, log: true}
+    thresholds.0: {low: 5.0, high: 80.0, log: true}
+    thresholds.1: {low: 5.0, high: 80.0, log: true}
+    thresholds.2: {low: 5.0, high: 80.0, log: true}

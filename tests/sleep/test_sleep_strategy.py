@@ -87,6 +87,14 @@ def test_schedule(when, expected):
     assert slept == expected
 
 
+def test_end_means_the_end_of_the_whole_stream_when_it_is_learned_in_slices():
+    strategy, episodes = sleep_for(mlp(12, 20, 6), when="end"), blob_benchmark().train_stream
+    strategy.train(episodes[:2])
+    assert not strategy.sleep_plugin.reports
+    strategy.train(episodes[2:])
+    assert strategy.sleep_plugin.reports
+
+
 def test_phases_lengthen_by_extra_steps():
     strategy = sleep_for(mlp(12, 20, 6), steps=100, extra_steps=50)
     strategy.train(blob_benchmark().train_stream)

@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 import torch
 from avalanche.benchmarks import nc_benchmark
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins import EvaluationPlugin
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -38,7 +40,7 @@ def case_study(study: Study) -> Finding:
             optimizer=optimizer,
             criterion=rectified_error,
             train_epochs=4,
-            evaluator=None,
+            evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
             when="end",
         )
         models = train_with_snapshots(strategy, benchmark.train_stream)

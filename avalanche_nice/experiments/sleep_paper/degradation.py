@@ -16,7 +16,7 @@ _CONFUSED = {("noise", 0.2), ("blur", 1.5)}
 
 def noise_and_blur(study: Study) -> Finding:
     rows, confusions = [], []
-    for trial in study.trials({"data": {"episodes": 1}}):
+    for trial in study.trials("data.episodes=1"):
         if trial.x.ndim != 4 or trial.x.min() < 0 or trial.x.max() > 1:
             raise ValueError("Noise and blur need images in [0, 1]; use image data with data.normalize=unit.")
         generator = torch.Generator().manual_seed(trial.seed)

@@ -19,8 +19,7 @@ def overlap_sweep(study: Study) -> Finding:
     rows, pixels_on = [], int(make_patches(**data.options)[0][0].sum())
     for when in SCHEDULES:
         for overlap in range(1, pixels_on, 2):
-            changes = {"data": {"options": {"overlap": overlap}}, "settings": {"sleep": {"when": when}}}
-            for trial in study.trials(changes):
+            for trial in study.trials(f"data.options.overlap={overlap}", f"settings.sleep.when={when}"):
                 for phase, model in trial.models.items():
                     rows.append(
                         (trial.seed, when, overlap, phase, trial.accuracy(predictions_of(model, trial.x)))
@@ -33,6 +32,7 @@ def overlap_sweep(study: Study) -> Finding:
                 style = "--" if str(phase).startswith("T") else "-"
                 axes.plot(curve, style, color=f"C{int(str(phase)[1:]) - 1}", label=f"after {phase}")
             axes.set(title=title, xlabel="Shared pixels", ylabel="Accuracy on all images (%)", ylim=(0, 103))
+            axes.set_xticks(curves.index)
             axes.legend()
     return Finding(
         mean_by(accuracy, ["when", "phase"], "overlap", "accuracy"), {"accuracy": accuracy}, figure

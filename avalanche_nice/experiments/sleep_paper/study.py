@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from avalanche_nice.benchmarks.stream import ScaledRows
-from avalanche_nice.experiments.config_files import load_config, merged
+from avalanche_nice.experiments.config_files import load_config
 from avalanche_nice.experiments.learning import start
 from avalanche_nice.experiments.plan import Run, plan_runs
 from avalanche_nice.training.checks import evaluating
@@ -58,15 +58,11 @@ class Study:
     device: str = "cpu"
     changes: Mapping[str, Any] = field(default_factory=dict)
 
-    def trials(
-        self, changes: Mapping[str, Any] | None = None, n_episodes: int | None = None
-    ) -> Iterator[Trial]:
-        """`changes` are an experiment's own changes to the config; `n_episodes` stops each trial early."""
-        seeds = {"seeds": [*range(self.n_trials)]} if self.n_trials else {}
-        own = merged(self.changes, {"methods": ["sleep"], **seeds, **(changes or {})})
-        runs = plan_runs(load_config(self.config, self.overrides, own), self.device)
-        if {run.method for run in runs} != {"sleep"}:
-            raise ValueError("These experiments run the method `sleep` alone; do not set `methods`.")
+    def trials(self, *fixed: str, n_episodes: int | None = None) -> Iterator[Trial]:
+        """An experiment's `fixed` KEY=VALUE pairs beat the user's. `n_episodes` stops each trial early."""
+        seeds = [f"seeds={[*range(self.n_trials)]}"] if self.n_trials else []
+        overrides = [*self.overrides, *fixed, *seeds, "methods=[sleep]"]
+        runs = plan_runs(load_config(self.config, overrides, self.changes), self.device)
         for run in tqdm(runs, unit="trial", leave=False, disable=None):
             yield _trial(run, self.device, n_episodes)
 
