@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum, auto
+from typing import Any
 
 from torch import fx, nn
 
@@ -42,6 +43,11 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _PER_CHANNEL = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.PReLU)
+_TIMM_LAYERS = (
+    "timm.layers.conv2d_same.Conv2dSame",
+    "timm.layers.linear.Linear",
+    "timm.layers.norm_act.BatchNormAct2d",
+)
 
 
 def module_of(node: fx.Node) -> nn.Module | None:
@@ -58,14 +64,19 @@ def short_name(node: fx.Node) -> str:
     return re.sub(r"[123]d|_", "", raw_name(node).lower())
 
 
+def is_known_layer(module: nn.Module | None) -> bool:
+    """Other subclasses are not trusted: a standardised convolution, say, mixes its weights."""
+    kind = type(module)
+    if module is not None and f"{kind.__module__}.{kind.__name__}" in _TIMM_LAYERS:
+        return not any(True for child in module.children() for _ in child.parameters())
+    return kind in (*_WEIGHTED, *_PER_CHANNEL)
+
+
 def kind_of(node: fx.Node) -> Kind:
-    module = module_of(node)
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and type(module) in _WEIGHTED:
-        return Kind.PER_CHANNEL if 1 < module.groups == module.in_channels else Kind.WEIGHTED
-    if type(module) in _WEIGHTED:
-        return Kind.WEIGHTED
-    if type(module) in _PER_CHANNEL:
-        return Kind.PER_CHANNEL
+    module: Any = module_of(node)
+    if is_known_layer(module):
+        is_depthwise = hasattr(module, "groups") and 1 < module.groups == module.in_channels
+        return Kind.WEIGHTED if isinstance(module, _WEIGHTED) and not is_depthwise else Kind.PER_CHANNEL
     if node.op == "get_attr":
         return Kind.UNKNOWN
     return _KINDS.get(short_name(node), Kind.UNKNOWN)

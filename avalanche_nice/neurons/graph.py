@@ -111,7 +111,13 @@ class NeuronGraph:
         layers = [each for each in self.parametric if _is_layer(each) and not outputs[each.labels].all()]
         ends = {layer: _end_of_layer(layer, readers) for layer in layers}
 
-        yield from (Recording(source.name, "input", source) for source in self.sources)
+        for source in self.sources:
+            # Raw columns can differ in scale by decades, so a model's own input norm is read instead.
+            first, *others = readers[source]
+            is_normalised = not others and isinstance(first, PerChannel) and not first.is_convolution
+            yield Recording(
+                source.name, "input", first if is_normalised and len(source.shape) == 1 else source
+            )
         bare_ends = {end for end, is_activated in ends.values() if not is_activated}
         for layer, (end, is_activated) in ends.items():
             # Layers that are summed before any activation, such as a block's last convolution and its
@@ -144,7 +150,10 @@ def _end_of_layer(layer: Operation, readers: dict[Operation, list[Operation]]) -
         current = readers[current][0]
         if isinstance(current, PerChannel) and not current.is_convolution:
             end = current
-            if short_name(current.node) == "prelu":
+            # timm fuses the activation into its norm.
+            if short_name(current.node) == "prelu" or not isinstance(
+                getattr(current.module, "act", None), nn.Identity | None
+            ):
                 return current, True
         elif not isinstance(current, Channelwise):
             break

@@ -13,6 +13,8 @@ def blank_copy(module: nn.Module) -> nn.Module:
     """A module with the same settings, and no parameters, buffers or hooks."""
     twin = copy.copy(module)
     nn.Module.__init__(twin)
+    for name, child in module.named_children():
+        twin.add_module(name, blank_copy(child))
     return twin
 
 

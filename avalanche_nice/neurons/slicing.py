@@ -72,10 +72,9 @@ class Slice:
 
     @torch.no_grad()
     def read(self) -> None:
-        """Take the model's current weights and module modes."""
+        """Take the model's current weights."""
         for piece in self.pieces:
             piece.read()
-        self.follow_modes()
 
     def follow_modes(self) -> None:
         for small, full in self.followers:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import torch
 from avalanche.models import IncrementalClassifier
 from torch import fx, nn
 
@@ -13,6 +14,7 @@ from avalanche_nice.neurons.catalogue import (
     Kind,
     UnsupportedModelError,
     is_in_place,
+    is_known_layer,
     kind_of,
     module_of,
     refusal,
@@ -59,13 +61,16 @@ class _Tracer(fx.Tracer):
         self.failed_in: str | None = None
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return (is_frozen(m) and m not in self.opened) or super().is_leaf_module(m, module_qualified_name)
+        is_closed = is_frozen(m) and m not in self.opened
+        return is_closed or is_known_layer(m) or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if isinstance(m, IncrementalClassifier):
             # Its own masking of unseen classes is replaced by NICE's.
             return m.classifier(args[0])
         try:
+            if not torch.is_grad_enabled() and any(weight.requires_grad for weight in m.parameters()):
+                raise ValueError("it runs under no_grad, but its parameters are not frozen")
             return super().call_module(m, forward, args, kwargs)
         except Exception:
             self.failed_in = self.failed_in or f"'{self.path_of_module(m)}' ({type(m).__name__})"
@@ -93,7 +98,8 @@ def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) 
             module.training = training
         before, root = random_state(), _OneInput(model)
         try:
-            graph = tracer.trace(root)
+            with torch.enable_grad():
+                graph = tracer.trace(root)
         except Exception as error:
             place = tracer.failed_in or "the model's forward"
             raise UnsupportedModelError(

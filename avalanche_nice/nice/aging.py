@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import CWRStarPlugin
 from torch import Tensor
 
 from avalanche_nice.nice import ages as rule
@@ -90,6 +91,11 @@ class AgingPlugin(SupervisedPlugin):
         # Growth comes before Avalanche hands the parameters to the optimizer.
         self.epochs_per_phase(strategy.train_epochs)
         checks.check_model(strategy.model)
+        for plugin in strategy.plugins:
+            if isinstance(plugin, CWRStarPlugin) or getattr(plugin, "changes_frozen_weights", False):
+                raise ValueError(
+                    f"{type(plugin).__name__} would change the weights that NICE has frozen; remove it."
+                )
         checks.check_labels_do_not_restart(strategy.experience)
         samples = Samples(
             strategy.adapted_dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=0
@@ -98,7 +104,8 @@ class AgingPlugin(SupervisedPlugin):
         if self.growth.is_automatic:
             classes = samples.labels.unique().tolist()
             checks.check_classes_are_new(classes, self.finished)
-            strategy.loss = strategy.mb_output = None  # Their autograd graph remembers the old shapes.
+            # Their autograd graph remembers the old shapes.
+            strategy.loss, strategy.mb_output = strategy.loss.detach(), None
             if not self.finished:
                 self.growth.check_possible(network)
             self.growth.make_room(network, max(classes) + 1)
@@ -167,6 +174,7 @@ class AgingPlugin(SupervisedPlugin):
             self.network = AgedNetwork(model, example)
         elif self.network.model is not model:
             raise ValueError("The strategy's model was replaced; NICE's ages belong to the earlier one.")
+        self.network.follow_freezing()
         return self.require_network()
 
     def open_episode(self, strategy: Any, dataset: Any, samples: Samples | None) -> AgedNetwork:
@@ -235,6 +243,8 @@ class AgingPlugin(SupervisedPlugin):
         if state["input"] is not None:
             shape, dtype = state["input"]
             self.network = AgedNetwork(self._model, torch.zeros(1, *shape, dtype=dtype), state["ages"])
+            if not rule.is_cut(self.network.graph, self.network.ages):
+                raise ValueError("it was saved from a model with other layers frozen")
             self.network.set_ages(self.network.ages)
 
     def _end_episode(self) -> None:

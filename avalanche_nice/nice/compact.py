@@ -79,28 +79,36 @@ class CompactStep:
         data = mature.data
         self.ages = data.network.ages
         self.learners = learner_slice(data.graph, self.ages == LEARNING, self.ages >= MATURE)
-        self.learners.follow_modes()
         self.optimizer = MirroredOptimizer(
             strategy.optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
         )
         provide = mature.provider(self.learners.inputs)
         self.needs_inputs = not (data.is_on_device or mature.is_cached(self.learners.inputs))
         labels = data.samples.labels.to(strategy.device)
-        forward, criterion, n_outputs = (
-            self.learners.module.forward,
-            strategy._criterion,
-            data.graph.output.shape[0],
-        )
+        forward, n_outputs = self.learners.module.forward, data.graph.output.shape[0]
 
         def gradients(rows: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
             x, y = batch or (None, labels.index_select(0, rows))
             output = aging.spread(forward(*provide(rows, x))[0], n_outputs)
-            loss = criterion(output, y)
+            loss = strategy._criterion(output, y)
             loss.backward()
             return output.detach(), loss.detach()
 
         self._gradients = GraphedStep(gradients, self.optimizer.parameters)
         self._device = strategy.device
+        self._captured: object = None
+
+    def start_epoch(self, criterion: Any) -> None:
+        """A CUDA graph fixes what Python decided, which a plugin may have changed since the last epoch."""
+        self.learners.follow_modes()
+        is_stock = type(criterion) is torch.nn.CrossEntropyLoss
+        loss = (
+            (id(criterion.weight), criterion.label_smoothing, criterion.reduction) if is_stock else object()
+        )
+        decided = (loss, [small.training for small, _ in self.learners.followers])
+        if decided != self._captured:
+            self._captured = decided
+            self._gradients.forget_graph()
 
     def __call__(self, rows: Tensor, batch: list[Tensor] | None) -> tuple[Tensor, Tensor]:
         """Learn from these rows; return the logits and the loss, which the next step may overwrite."""

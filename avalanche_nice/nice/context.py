@@ -52,6 +52,9 @@ class ContextPlugin(SupervisedPlugin):
         self.memory_per_class = memory_per_class
         self._forget_predictor()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None, "_observed": None}
+
     @property
     def memory_bytes(self) -> int:
         return self.detector.memory_bytes
@@ -73,7 +76,7 @@ class ContextPlugin(SupervisedPlugin):
         network = aging.require_network()
         # Optimizers and .data can change weights without a trace, so the step count is part of the key.
         versions = [tensor._version for tensor in (*network.model.parameters(), *network.model.buffers())]
-        key = (id(network.graph), tuple(shape), versions, aging.classes, strategy.clock.train_iterations)
+        key = (network.analyses, tuple(shape), versions, aging.classes, strategy.clock.train_iterations)
         if self._predictor is None or key != self._key:
             detector = self.detector
             if aging.classes and aging.finished:

@@ -14,6 +14,7 @@ from avalanche_nice.nice.aging import AgingPlugin
 from avalanche_nice.nice.statistics import FixedStatistics
 from avalanche_nice.training.batches import Batches
 
+_ITERATION_HOOKS = ("before_training_iteration", "after_training_iteration")
 _STEP_HOOKS = (
     "before_forward",
     "after_forward",
@@ -42,7 +43,7 @@ def reason_for_masked_step(strategy: Any, base: type) -> str | None:
     ):
         return "the criterion has parameters"
     methods = ("forward", "criterion", "backward", "optimizer_step", "_unpack_minibatch")
-    for name in (*methods, *(f"_{hook}" for hook in ("before_training_iteration", *_STEP_HOOKS))):
+    for name in (*methods, *(f"_{hook}" for hook in (*_ITERATION_HOOKS, *_STEP_HOOKS))):
         if getattr(type(strategy), name) is not getattr(base, name) or name in vars(strategy):
             return f"{type(strategy).__name__} overrides {name}"
     for listener in _listeners(strategy):
@@ -57,7 +58,7 @@ def is_watched(strategy: Any) -> bool:
     return any(
         _overrides(listener, hook) and not _is_idle(listener)
         for listener in _listeners(strategy)
-        for hook in ("before_training_iteration", "after_training_iteration")
+        for hook in _ITERATION_HOOKS
     )
 
 

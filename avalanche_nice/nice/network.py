@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from avalanche.models import IncrementalClassifier
@@ -67,32 +68,66 @@ class Front(nn.Module):
 class AgedNetwork:
     """Neuron ages live here and not in the model, whose state dict stays the user's own."""
 
+    analyses = 0
+
     def __init__(self, model: nn.Module, example: Tensor, ages: dict[str, Tensor] | None = None) -> None:
         self.model = model
         self.input_shape = tuple(example.shape[1:])
         self.input_dtype = example.dtype
+        self._frozen = _frozen_weights(model)
         self.analyse(ages)
 
-    def analyse(self, ages: dict[str, Tensor] | None) -> None:
-        """Find the neurons afresh. Those that `ages` does not cover are spare."""
-        self.graph = _checked_graph(self.model, self.example())
-        self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
-        self._layout = _layout(self.model)
-        self.ages = rule.all_spare(self.graph)
-        creators = {layer.name: layer.labels[layer.created] for layer in self.graph.creators}
-        for name, known in (ages or {}).items():
-            if name not in creators or len(known) > len(creators[name]):
+    def __getstate__(self) -> dict[str, Any]:
+        # The graph's linked nodes are too deep to copy, and can be found again.
+        kept = ("model", "input_shape", "input_dtype", "_frozen")
+        return {name: getattr(self, name) for name in kept} | {"ages": self.ages_by_layer()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.analyse(state["ages"])
+
+    def analyse(self, known: dict[str, Tensor] | None, *, must_be_cut: bool = False) -> None:
+        """Find the neurons afresh; those with no `known` age are spare. An error changes nothing."""
+        graph = self._find_graph(self.input_shape)
+        ages = rule.all_spare(graph)
+        creators = {layer.name: layer.labels[layer.created] for layer in graph.creators}
+        for name, own in (known or {}).items():
+            if name in creators and len(own) <= len(creators[name]):
+                ages[creators[name][: len(own)]] = own
+            elif own.any():
                 raise ValueError(f"Layer '{name}' was removed, narrowed or frozen after NICE trained it.")
-            self.ages[creators[name][: len(known)]] = known
+        if must_be_cut and not rule.is_cut(graph, ages):
+            raise ValueError(
+                "A layer was added or unfrozen after NICE trained the model, and would change old neurons."
+            )
+        self.analyses += 1
+        self.graph, self.ages, self._layout = graph, ages, _layout(self.model)
+        self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
 
     def follow_model(self) -> bool:
         """Analyse again if the model has other parameters now, as after an `IncrementalClassifier` grew."""
         has_changed = self._layout != _layout(self.model)
         if has_changed:
-            self.analyse(self.ages_by_layer())
-            if not rule.is_cut(self.graph, self.ages):
-                raise ValueError("The model was changed after NICE trained it: new neurons feed old ones.")
+            self.analyse(self.ages_by_layer(), must_be_cut=True)
         return has_changed
+
+    def follow_freezing(self) -> None:
+        """Take up changes to `requires_grad`, which matter for training only."""
+        before, self._frozen = self._frozen, _frozen_weights(self.model)
+        if list(map(id, before)) != list(map(id, self._frozen)):
+            try:
+                self.analyse(self.ages_by_layer(), must_be_cut=True)
+            except ValueError:
+                self._frozen = before
+                raise
+
+    def _find_graph(self, shape: tuple[int, ...]) -> NeuronGraph:
+        now = _frozen_weights(self.model)
+        _freeze_only(self.model, self._frozen)
+        try:
+            return _checked_graph(self.model, self.example(shape))
+        finally:
+            _freeze_only(self.model, now)
 
     def example(self, shape: tuple[int, ...] | None = None) -> Tensor:
         """A made-up batch; no real input is kept."""
@@ -108,7 +143,7 @@ class AgedNetwork:
         if shape == self.input_shape:
             return self.graph
         if shape not in self._other_graphs:
-            self._other_graphs[shape] = _checked_graph(self.model, self.example(shape))
+            self._other_graphs[shape] = self._find_graph(shape)
         return self._other_graphs[shape]
 
     def ages_by_layer(self) -> dict[str, Tensor]:
@@ -159,9 +194,17 @@ def positions_of(shape: tuple[int, ...]) -> int:
 
 
 def _layout(model: nn.Module) -> list[object]:
-    return [
-        (id(each), each.shape, each.requires_grad, each.device, each.dtype) for each in model.parameters()
-    ]
+    return [(id(each), each.shape, each.device, each.dtype) for each in model.parameters()]
+
+
+def _frozen_weights(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if not weight.requires_grad]
+
+
+def _freeze_only(model: nn.Module, weights: list[Tensor]) -> None:
+    frozen = set(weights)
+    for weight in model.parameters():
+        weight.requires_grad = weight not in frozen
 
 
 def _checked_graph(model: nn.Module, example: Tensor) -> NeuronGraph:

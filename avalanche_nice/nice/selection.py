@@ -21,7 +21,7 @@ def activation_scores(data: EpisodeData) -> Tensor:
         and len(channels := (ages[recording.operation.labels] == LEARNING).nonzero()[:, 0])
     ]
     rows = torch.randperm(len(data.samples), generator=derived_generator())[:SELECTION_SAMPLES]
-    scores = torch.zeros(len(ages))
+    scores = torch.zeros(len(ages), dtype=torch.float32)
     for tap, means in zip(taps, data.read(taps, rows) if taps else [], strict=True):
         operation = recordings[tap.layer].operation
         totals = means.sum(0).float().cpu() * positions_of(operation.shape)

@@ -17,20 +17,22 @@ class FixedStatistics:
         self._before: tuple[Tensor, Tensor] | None = None
 
     def remember(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        self._before = None
         if module.training and self.fixed.any():
             self._before = (module.running_mean.clone(), module.running_var.clone())
 
     def __call__(self, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
         if self._before is None:
             return None
-        (mean, variance), self._before = self._before, None
         fixed = self.fixed.to(output.device)
-        # Through .data, because autograd saved these buffers although train mode does not read them.
-        module.running_mean.data.copy_(torch.where(fixed, mean, module.running_mean))
-        module.running_var.data.copy_(torch.where(fixed, variance, module.running_var))
-        stored = nn.functional.batch_norm(
-            inputs[0], mean, variance, module.weight, module.bias, eps=module.eps
-        )
+        for statistic, before in zip((module.running_mean, module.running_var), self._before, strict=True):
+            # Through .data, because autograd saved these buffers although train mode does not read them.
+            statistic.data.copy_(torch.where(fixed, before, statistic))
+        module.training = False
+        try:
+            stored = module.forward(*inputs)
+        finally:
+            module.training = True
         return torch.where(fixed.view(-1, *[1] * (output.ndim - 2)), stored, output)
 
 

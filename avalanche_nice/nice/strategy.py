@@ -173,12 +173,18 @@ class NICE(Strategy):
             return
         assert self.aging.data is not None
         self._mature = self._mature or MatureActivations(self.aging.data)
-        if self._step is None or self._step.ages is not self.aging.data.network.ages:
+        ages = self.aging.data.network.ages
+        if (
+            self._step is None
+            or self._step.ages is not ages
+            or self._step.optimizer.original is not self.optimizer
+        ):
             self._step = None  # Frees the last phase's CUDA graph first.
             self._step = CompactStep(self, self.aging, self._mature)
         else:
             self._step.learners.read()
         self._running = step = self._step
+        step.start_epoch(self._criterion)
         self._compact_epoch(step, **kwargs)
         step.learners.write_back()
         self._running = None

@@ -26,6 +26,8 @@ class SleepPlugin(SupervisedPlugin):
         settings: Those of `SleepSettings`.
     """
 
+    changes_frozen_weights = True
+
     def __init__(self, *, when: str = "each", **settings: Any) -> None:
         super().__init__()
         if when not in ("each", "end"):

@@ -8,6 +8,7 @@ import zipfile
 from typing import Any
 
 import torch
+from avalanche.evaluation.metrics import Forgetting
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
 from avalanche.training.plugins.clock import Clock
 
@@ -30,6 +31,7 @@ def save_checkpoint(strategy: Any, path: FilePath, extra: dict[str, Any] | None 
         "strategy": type(strategy).__name__,
         "random": random_state(),
         "extra": extra or {},
+        "forgetting": {name: vars(record) for name, record in _forgetting_records(strategy).items()},
         **capture_state(strategy),
     }
     with atomic_path(path) as draft:
@@ -53,6 +55,8 @@ def load_checkpoint(strategy: Any, path: FilePath) -> dict[str, Any]:
     except (ValueError, KeyError) as error:
         raise ValueError(f"Cannot load {os.fspath(path)}: {error}.") from error
     restore_state(strategy, contents)
+    for name, record in _forgetting_records(strategy).items():
+        vars(record).update(contents["forgetting"].get(name, {}))
     set_random_state(contents["random"])
     return contents["extra"]
 
@@ -81,6 +85,14 @@ def _read(path: FilePath) -> dict[str, Any]:
             f"{FORMAT_VERSION}; upgrade avalanche_nice."
         )
     return contents
+
+
+def _forgetting_records(strategy: Any) -> dict[str, Forgetting]:
+    """The accuracies that Avalanche's forgetting and backward transfer metrics compare later ones with."""
+    records = {
+        type(metric).__name__: getattr(metric, "forgetting", None) for metric in strategy.evaluator.metrics
+    }
+    return {name: record for name, record in records.items() if isinstance(record, Forgetting)}
 
 
 def _stand_in(strategy: Any) -> Any:

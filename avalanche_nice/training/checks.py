@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
 _RESTARTING_LABELS = (
     "Labels must be unique across experiences. If they restart at 0 in each task, rebuild the benchmark "
     "with nc_benchmark(..., task_labels=False) and without class_ids_from_zero_in_each_exp."
 )
+# What models raise for an input of the wrong shape or type.
+INPUT_ERRORS = (RuntimeError, AssertionError, IndexError)
 
 
 class NonFiniteError(ValueError):
@@ -26,6 +29,12 @@ def require_at_least(minimum: int, **settings: Any) -> None:
 def check_model(model: nn.Module) -> None:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise ValueError(f"{type(model).__name__} is not supported; pass model.module and one device.")
+    if hasattr(model, "_orig_mod"):
+        raise ValueError("A model under torch.compile is not supported; pass the model itself.")
+    if any(isinstance(module, MultiTaskModule) for module in model.modules()):
+        raise ValueError(
+            "A model that needs task labels is not supported; give it one output for each class."
+        )
     half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
     if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         raise ValueError(
@@ -73,7 +82,7 @@ def count_outputs(model: nn.Module, example: Tensor) -> int:
     try:
         with evaluating(model):
             logits = model(example.clone())
-    except RuntimeError as error:
+    except INPUT_ERRORS as error:
         raise ValueError(
             f"The model cannot read inputs of shape {tuple(example.shape[1:])} and {example.dtype}: {error}"
         ) from error

@@ -23,6 +23,9 @@ class GraphedStep:
         self._function = function
         self._parameters = parameters
         self._can_capture = parameters[0].is_cuda
+        self.forget_graph()
+
+    def forget_graph(self) -> None:
         self._shapes: list[torch.Size] | None = None
         self._warm_ups = 0
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -88,8 +91,9 @@ class GraphedStep:
     def _capture(self, inputs: Sequence[Tensor]) -> None:
         graph = torch.cuda.CUDAGraph()
         self._inputs = [each.clone() for each in inputs]
+        torch.cuda.empty_cache()  # Earlier graphs' pools cannot be released during a capture.
         try:
-            # torch.cuda.graph would also collect garbage and empty the allocator, at every phase.
+            # torch.cuda.graph would leave its own stream current after a failure.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._results = self._eager(*self._inputs)
@@ -97,8 +101,17 @@ class GraphedStep:
                 graph.capture_end()
         except RuntimeError:
             self._can_capture = False
+            _leave_capture_mode(self._inputs[0])
         else:
             self._graph, self._gradients = graph, [parameter.grad for parameter in self._parameters]
+
+
+def _leave_capture_mode(scratch: Tensor) -> None:
+    """After a failed capture the random generator still expects one; a capture that succeeds resets it."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    scratch.zero_()
+    graph.capture_end()
 
 
 @cache

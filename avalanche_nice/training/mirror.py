@@ -1,5 +1,6 @@
 """An optimizer for stand-in parameters that behaves as the user's optimizer would on the real ones."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ class MirroredOptimizer:
     """Has the class and groups of `original`, fresh state, and its settings as they are at each step."""
 
     def __init__(self, original: torch.optim.Optimizer, stand_ins: Iterable[tuple[Tensor, Tensor]]) -> None:
-        self._original = original
+        self.original = original
         trained = [(full, small) for full, small in stand_ins if small.requires_grad]
         self.parameters = [small for _, small in trained]
         groups = []
@@ -24,7 +25,11 @@ class MirroredOptimizer:
             groups.append(
                 {**_settings(group), "params": [small for full, small in trained if full in members]}
             )
-        options: dict[str, Any] = {"fused": True} if isinstance(original, _FUSABLE) else {}
+        # Adagrad reads some settings from its constructor alone.
+        accepted = inspect.signature(type(original)).parameters
+        options = {name: value for name, value in _settings(original.defaults).items() if name in accepted}
+        if isinstance(original, _FUSABLE):
+            options["fused"] = True
         self._own = type(original)(groups, **options)
         # A step without gradients changes nothing, and tells a scheduler that training has begun.
         original.zero_grad()
@@ -32,7 +37,7 @@ class MirroredOptimizer:
 
     def step(self) -> None:
         # Schedulers change more than the learning rate: OneCycle cycles the momentum too.
-        for own, theirs in zip(self._own.param_groups, self._original.param_groups, strict=True):
+        for own, theirs in zip(self._own.param_groups, self.original.param_groups, strict=True):
             own.update(_settings(theirs))
         self._own.step()
 

@@ -64,6 +64,8 @@ def _restore_model(model: nn.Module, weights: dict[str, Tensor]) -> None:
             _resize_classifier(module, weights, f"{path}." if path else "")
     own = model.state_dict()
     for name in (*own, *weights):
+        if name in weights and nn.parameter.is_lazy(own.get(name)):  # type: ignore[arg-type]
+            continue
         shapes = [tuple(side[name].shape) if name in side else "missing" for side in (weights, own)]
         if shapes[0] != shapes[1]:
             raise ValueError(

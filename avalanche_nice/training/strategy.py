@@ -102,6 +102,8 @@ class Strategy(CachedBatches, SupervisedTemplate):
 
     def criterion(self) -> Tensor:
         if not self.is_training:
+            if not checks.all_finite([self.mb_x]):
+                raise checks.NonFiniteError("An input of the evaluated stream holds a NaN or an infinity.")
             checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
         return super().criterion()
 
@@ -126,6 +128,10 @@ class Strategy(CachedBatches, SupervisedTemplate):
     def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         """Apply `function` to `x` in eval mode, a batch at a time."""
         x = torch.as_tensor(x)
+        if x.ndim < 2:
+            raise ValueError(
+                f"Expected a batch, and got shape {tuple(x.shape)}; for one input, pass x[None]."
+            )
         if not checks.all_finite([x]):
             raise checks.NonFiniteError("The input holds a NaN or an infinity.")
         self.model.to(self.device)
@@ -133,7 +139,7 @@ class Strategy(CachedBatches, SupervisedTemplate):
         with checks.evaluating(self.model):
             try:
                 parts = [function(batch.to(self.device, dtype)) for batch in x.split(self.eval_mb_size)]
-            except RuntimeError:
+            except checks.INPUT_ERRORS:
                 # Names the cause if it is the input's shape or type.
                 checks.count_outputs(self.model, x[:2].to(self.device, dtype))
                 raise

@@ -24,7 +24,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from avalanche_nice import NICE
+from avalanche_nice import NICE, SleepPlugin
 from avalanche_nice.nice.compact import MatureActivations
 
 
@@ -144,6 +144,11 @@ def test_a_plugin_that_needs_the_real_gradients_gets_the_masked_step():
     train_checking_old_logits(strategy, blob_benchmark())
     assert strategy.masked_step_reason == "Clip uses after_backward"
     assert plugin.norm > 0
+
+
+def test_sleep_is_refused_beside_frozen_neurons():
+    with pytest.raises(ValueError, match="SleepPlugin would change"):
+        nice_for(mlp(), plugins=[SleepPlugin()]).train(blob_benchmark().train_stream[0])
 
 
 def test_a_plugin_that_watches_each_step_sees_the_same_on_both_paths():

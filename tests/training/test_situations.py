@@ -116,6 +116,10 @@ def test_a_float64_model_and_numpy_inputs(name):
         strategy.predict(x[:, :11])
     with pytest.raises(ValueError, match="NaN"):
         strategy.predict(x / 0)
+    with pytest.raises(ValueError, match="NaN"):
+        strategy.eval(blob_benchmark(eval_transform=lambda each: each / 0).test_stream)
+    with pytest.raises(ValueError, match="Expected a batch"):
+        strategy.predict(x[0])
 
 
 def test_batch_norm_survives_a_last_batch_of_one(name):
