@@ -55,7 +55,8 @@ def features(x):
 
 
 probe = make_pipeline(
-    StandardScaler(), LogisticRegressionCV(Cs=[1e-3, 3e-3, 0.01, 0.03, 0.1], cv=3, max_iter=300)
+    StandardScaler(),
+    LogisticRegressionCV(Cs=[1e-3, 3e-3, 0.01, 0.03, 0.1], cv=3, scoring="accuracy", max_iter=300),
 )
 probe.fit(features(train.tensors[0]), train.targets)
 print(f"Linear probe, all classes at once: {probe.score(features(x_test), test.targets):.1%}")

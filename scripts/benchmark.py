@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from timings.common import Options
 
-SECTIONS = ("nice", "backbones", "interfaces", "sleep", "replay", "commands")
+SECTIONS = ("nice", "backbones", "memory", "interfaces", "sleep", "replay", "commands")
 
 
 def main() -> None:
@@ -30,11 +30,12 @@ def main() -> None:
     options = Options(arguments.device, arguments.data_root, arguments.quick)
     hardware = torch.cuda.get_device_name() if options.device.startswith("cuda") else platform.machine()
     print(f"{hardware}, {arguments.threads} threads, torch {torch.__version__}\n")
-    print("| case | baseline | baseline s | ours s | ours / baseline | speed-up |\n|---|---|---|---|---|---|")
+    print("| case | baseline | theirs | ours | ours / baseline | speed-up |\n|---|---|---|---|---|---|")
     for section in arguments.sections or SECTIONS:
         for row in import_module(f"timings.{section}").run(options):
             ratio = row.seconds / row.baseline_seconds
-            figures = f"{row.baseline_seconds:.3g} | {row.seconds:.3g} | {ratio:.3g} | {1 / ratio:.1f}x"
+            amounts = f"{row.baseline_seconds:.3g} {row.unit} | {row.seconds:.3g} {row.unit}"
+            figures = f"{amounts} | {ratio:.3g} | {1 / ratio:.1f}x"
             print(f"| {row.case} | {row.baseline} | {figures} |", flush=True)
 
 

@@ -1,9 +1,14 @@
 """What the sections of scripts/benchmark.py share."""
 
+import multiprocessing
+import resource
 import time
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +26,7 @@ class Row:
     baseline: str
     baseline_seconds: float
     seconds: float
+    unit: str = "s"
 
 
 def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
@@ -33,6 +39,20 @@ def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
         _drain()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of `work`, and the peak memory of its process in GB."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([f"avalanche_nice.{name}" for name in ("nice", "baselines", "sleep")])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_with_peak, torch.get_num_threads(), work, *arguments).result()
+
+
+def _with_peak(threads: int, work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(threads)
+    return work(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def _drain() -> None:

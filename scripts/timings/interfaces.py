@@ -3,19 +3,15 @@
 Each case runs in a process of its own, so that its peak memory is its own.
 """
 
-import multiprocessing
-import resource
 import tempfile
-import warnings
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import avalanche_nice
-from timings.common import Options, Row, seconds_of
+from timings.common import Options, Row, in_new_process, seconds_of
 from timings.nice import generated, stream_of
 
 FEATURES, WIDTH = 256, 256
@@ -36,25 +32,16 @@ LARGER = {
 
 
 def run(options: Options) -> Iterator[Row]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [__name__, "avalanche_nice.nice", "avalanche_nice.baselines", "avalanche_nice.sleep"]
-    )
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for name in list(METHODS)[: 1 if options.quick else None]:
-            usual = pool.submit(measure, name, *USUAL, options.device, torch.get_num_threads()).result()
-            for what, size in list(LARGER.items())[: 1 if options.quick else None]:
-                large = pool.submit(measure, name, *size, options.device, torch.get_num_threads()).result()
-                for call in usual:
-                    yield Row(f"{name} {call}, 10x {what}", "usual size", usual[call], large[call])
+    for name in list(METHODS)[: 1 if options.quick else None]:
+        usual, usual_peak = in_new_process(measure, name, *USUAL, options.device)
+        for what, size in list(LARGER.items())[: 1 if options.quick else None]:
+            large, peak = in_new_process(measure, name, *size, options.device)
+            for call in usual:
+                yield Row(f"{name} {call}, 10x {what}", "usual size", usual[call], large[call])
+            yield Row(f"{name} peak memory, 10x {what}", "usual size", usual_peak, peak, "GB")
 
 
-def measure(
-    name: str, samples: int, classes: int, episodes: int, device: str, threads: int
-) -> dict[str, float]:
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(threads)
-
+def measure(name: str, samples: int, classes: int, episodes: int, device: str) -> dict[str, float]:
     def build() -> "avalanche_nice.NICE":
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.ReLU(), nn.Linear(WIDTH, classes))
@@ -74,7 +61,6 @@ def measure(
             "save": seconds_of(lambda: avalanche_nice.save_checkpoint(strategy, path), repeats=2),
             "load": seconds_of(lambda: avalanche_nice.load_checkpoint(build(), path), repeats=2),
         }
-    figures["peak memory (GB, not seconds)"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     if name == "NICE":
         figures["export"] = seconds_of(strategy.export, repeats=2)
     return figures

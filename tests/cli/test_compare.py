@@ -132,7 +132,7 @@ def test_a_sweep_in_which_every_run_diverges_still_reports(capsys):
 
 
 def test_a_results_folder_of_release_0_1_still_opens():
-    shutil.copytree(Path(__file__).with_name("results_0_1"), "out")
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1" / "results", "out")
     kept = results("out")
     Path("out/results.csv").unlink()
     assert run("report out") == 0

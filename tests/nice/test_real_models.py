@@ -2,6 +2,7 @@ import pytest
 import torch
 import torchvision
 from avalanche.models import SimpleCNN
+from avalanche.training.plugins import LRSchedulerPlugin
 from helpers import accuracy, accuracy_given_episode, blob_benchmark, nice_for, train_checking_old_logits
 from torch import nn
 
@@ -28,15 +29,15 @@ def slim_vgg11():
 
 # Each with the Adam learning rate and the steps a phase that it needs.
 MODELS = {
-    "small-cnn": (lambda: SmallCNN(IMAGE, 6), 5e-4, 6),
-    "slim-vgg11": (slim_vgg11, 3e-4, 5),
-    "paper-resnet18": (lambda: ResNet18(IMAGE, 6, width=16), 1e-3, 5),
-    "simple-cnn": (lambda: SimpleCNN(6), 3e-3, 20),
-    "resnet18": (lambda: torchvision.models.resnet18(num_classes=6), 1e-3, 3),
-    "resnet50": (lambda: torchvision.models.resnet50(num_classes=6, zero_init_residual=True), 1e-3, 3),
-    "vgg11_bn": (vgg11_bn, 1e-4, 4),
-    "densenet121": (lambda: torchvision.models.densenet121(num_classes=6), 1e-3, 3),
-    "mobilenet_v2": (lambda: torchvision.models.mobilenet_v2(num_classes=6), 1e-3, 6),
+    "small-cnn": (lambda: SmallCNN(IMAGE, 6), 3e-4, 15),
+    "slim-vgg11": (slim_vgg11, 1e-4, 12),
+    "paper-resnet18": (lambda: ResNet18(IMAGE, 6, width=16), 1e-3, 12),
+    "simple-cnn": (lambda: SimpleCNN(6), 3e-3, 30),
+    "resnet18": (lambda: torchvision.models.resnet18(num_classes=6), 1e-3, 5),
+    "resnet50": (lambda: torchvision.models.resnet50(num_classes=6, zero_init_residual=True), 1e-3, 5),
+    "vgg11_bn": (vgg11_bn, 1e-4, 6),
+    "densenet121": (lambda: torchvision.models.densenet121(num_classes=6), 1e-3, 5),
+    "mobilenet_v2": (lambda: torchvision.models.mobilenet_v2(num_classes=6), 1e-3, 10),
 }
 
 
@@ -47,9 +48,21 @@ def test_unmodified_models_learn_on_the_fast_path_and_forget_nothing(name):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0  # The statistics must settle within a few steps.
-    benchmark = blob_benchmark(shape=IMAGE, per_class=6, noise=0.1)
-    optimizer = torch.optim.Adam(model.parameters(), lr=lr, weight_decay=1e-4)
-    strategy = nice_for(model, optimizer, train_epochs=2 * steps, phase_epochs=steps, activation_fraction=0.6)
+    # Colours unlike episode 1's give DenseNet huge features, too large to learn from in a few steps.
+    shape = (3 * 32 * 32,) if name == "densenet121" else IMAGE
+    as_image = dict.fromkeys(["train_transform", "eval_transform"], lambda x: x.view(IMAGE))
+    benchmark = blob_benchmark(shape=shape, per_class=6, noise=0.1, **as_image)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    # The last step moves no weight, so the statistics are those of the final network.
+    rest = LRSchedulerPlugin(torch.optim.lr_scheduler.MultiStepLR(optimizer, [2 * steps], gamma=0))
+    strategy = nice_for(
+        model,
+        optimizer,
+        train_epochs=2 * steps + 1,
+        phase_epochs=steps,
+        activation_fraction=0.7,
+        plugins=[rest],
+    )
     train_checking_old_logits(strategy, benchmark)
     assert strategy.masked_step_reason is None
     assert accuracy_given_episode(strategy, benchmark) >= 0.9
