@@ -108,7 +108,7 @@ class AgingPlugin(SupervisedPlugin):
             strategy.loss, strategy.mb_output = strategy.loss.detach(), None
             if not self.finished:
                 self.growth.check_possible(network)
-            self.growth.make_room(network, max(classes) + 1)
+            self.growth.make_room(EpisodeData(network, samples, 0), max(classes) + 1)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         network = self.open_episode(strategy, strategy.adapted_dataset, getattr(strategy, "samples", None))

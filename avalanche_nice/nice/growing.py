@@ -12,13 +12,16 @@ from avalanche_nice.neurons import growth
 from avalanche_nice.neurons.catalogue import UnsupportedModelError
 from avalanche_nice.neurons.operations import Weighted
 from avalanche_nice.nice.ages import LEARNING, MATURE, SPARE
+from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.nice.selection import activation_scores
 from avalanche_nice.training.checks import evaluating, require_at_least
 from avalanche_nice.training.randomness import preserved_randomness
 
-# Each episode starts with at least this share of a layer's built width spare.
+# Each episode starts with at least this share of a layer's built width spare and active.
 SPARE_SHARE = 0.25
 GROWTH_AFTER_ADOPTION = 2.0
+_PROBE_SAMPLES = 128
 
 
 class Growth:
@@ -42,10 +45,12 @@ class Growth:
     def check_possible(self, network: AgedNetwork) -> None:
         check_can_widen(network, {layer.name: 1 for layer in _one_layer_per_family(network)})
 
-    def make_room(self, network: AgedNetwork, n_outputs: int) -> None:
-        extra = {}
+    def make_room(self, data: EpisodeData, n_outputs: int) -> None:
+        network, extra = data.network, {}
+        # Selection passes over dead neurons, so they pile up among the spare ones. They never learn.
+        is_usable = activation_scores(data, SPARE, _PROBE_SAMPLES) > 0
         for layer in _one_layer_per_family(network):
-            width, spare = layer.shape[0], int((network.ages[layer.labels] == SPARE).sum())
+            width, spare = layer.shape[0], int(is_usable[layer.labels].sum())
             built = width - sum(step.get("widen", {}).get(layer.name, 0) for step in self.steps)
             count = min(
                 math.ceil(SPARE_SHARE * built) - spare, math.floor(min(self.cap * built, 1e9)) - width

@@ -11,16 +11,16 @@ from avalanche_nice.training.randomness import derived_generator
 SELECTION_SAMPLES = 1024
 
 
-def activation_scores(data: EpisodeData) -> Tensor:
-    """Each hidden learner's activation, summed over positions, random samples and tied layers."""
+def activation_scores(data: EpisodeData, age: int = LEARNING, samples: int = SELECTION_SAMPLES) -> Tensor:
+    """The activation of each hidden neuron of this age, summed over positions, samples and tied layers."""
     ages, recordings = data.network.ages, data.graph.recordings
     taps = [
         Tap(name, channels, MeanActivation(by_size=True))
         for name, recording in recordings.items()
         if recording.role == "hidden"
-        and len(channels := (ages[recording.operation.labels] == LEARNING).nonzero()[:, 0])
+        and len(channels := (ages[recording.operation.labels] == age).nonzero()[:, 0])
     ]
-    rows = torch.randperm(len(data.samples), generator=derived_generator())[:SELECTION_SAMPLES]
+    rows = torch.randperm(len(data.samples), generator=derived_generator())[:samples]
     scores = torch.zeros(len(ages), dtype=torch.float32)
     for tap, means in zip(taps, data.read(taps, rows) if taps else [], strict=True):
         operation = recordings[tap.layer].operation

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from avalanche.models import MultiTaskModule, TrainEvalModel
+from avalanche.models import TrainEvalModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -53,8 +53,6 @@ class Head:
 def find_head(model: nn.Module, example: Tensor, names: Sequence[str] | None = None) -> Head:
     """The layers `names`, or all trainable linear layers, if they form a chain that sleep can simulate."""
     check_model(model)
-    if any(isinstance(module, MultiTaskModule) for module in model.modules()):
-        raise ValueError("Sleep reads no task labels, so it needs one shared head, not a MultiTaskModule.")
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     if unknown := [name for name in names or () if name not in linear]:
         raise ValueError(f"layers names {unknown[0]!r}, but the model's linear layers are {[*linear]}.")

@@ -32,9 +32,7 @@ def check_model(model: nn.Module) -> None:
     if hasattr(model, "_orig_mod"):
         raise ValueError("A model under torch.compile is not supported; pass the model itself.")
     if any(isinstance(module, MultiTaskModule) for module in model.modules()):
-        raise ValueError(
-            "A model that needs task labels is not supported; give it one output for each class."
-        )
+        raise ValueError("A model that needs task labels is not supported; give it one shared head.")
     half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
     if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         raise ValueError(

@@ -154,6 +154,10 @@ class Strategy(CachedBatches, SupervisedTemplate):
         for name in [name for name in self.evaluator.last_metric_results if name.startswith(keys)]:
             del self.evaluator.last_metric_results[name]
 
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        super()._before_training_epoch(**kwargs)
+        _restart_adagrad(self.optimizer)
+
     def _after_training_epoch(self, **kwargs: Any) -> None:
         self._check_weights()
         super()._after_training_epoch(**kwargs)
@@ -181,3 +185,12 @@ class Strategy(CachedBatches, SupervisedTemplate):
         if self._episode_start is not None:
             restore_state(self, self._episode_start)
         self.samples = self._episode_start = None
+
+
+def _restart_adagrad(optimizer: torch.optim.Optimizer) -> None:
+    """In torch 2.11 only Adagrad's constructor makes its state, which Avalanche and NICE both clear."""
+    if isinstance(optimizer, torch.optim.Adagrad):
+        for group in optimizer.param_groups:
+            if cleared := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
+                first = optimizer.defaults["initial_accumulator_value"]
+                optimizer.state.update(torch.optim.Adagrad(cleared, initial_accumulator_value=first).state)

@@ -68,6 +68,15 @@ def test_an_open_ended_stream_widens_layers_up_to_the_cap_and_adds_outputs():
     assert accuracy(strategy, benchmark.test_stream) > 0.9
 
 
+def test_dead_spare_neurons_do_not_count_as_room():
+    model = nn.Sequential(nn.Linear(12, 40), nn.ReLU(), nn.Linear(40, 6))
+    model[0].bias.data[4:] = -1000
+    strategy = nice_for(model, max_growth=2)
+    strategy.train(blob_benchmark().train_stream[0])
+    # A quarter of 40 must be usable, and at most 4 were.
+    assert 46 <= strategy.summary().layers[0].width <= 50
+
+
 def test_running_out_of_neurons_is_reported_with_the_remedy():
     strategy = nice_for(mlp(), last_episode=1)
     with pytest.warns(UserWarning, match=r"no spare neurons left in 0, 3.*max_growth"):
@@ -109,7 +118,7 @@ def test_an_adopted_classifier_keeps_its_logits_and_learns_new_classes():
         optimizer.step()
     deployed = logits_of(model, x)
 
-    strategy = nice_for(model)
+    strategy = nice_for(model, torch.optim.SGD(model.parameters(), lr=0.003, momentum=0.9))
     strategy.adopt(benchmark.train_stream[0])
     assert torch.equal(logits_of(model, x), deployed)
     strategy.train(benchmark.train_stream[1:])

@@ -6,6 +6,7 @@ from avalanche.training.plugins import LRSchedulerPlugin
 from helpers import accuracy, accuracy_given_episode, blob_benchmark, nice_for, train_checking_old_logits
 from torch import nn
 
+from avalanche_nice import NICE
 from avalanche_nice.models.chains import SlimVGG11, SmallCNN
 from avalanche_nice.models.resnet import ResNet18
 from avalanche_nice.nice import count_neurons
@@ -15,7 +16,7 @@ IMAGE = (3, 32, 32)
 
 def vgg11_bn():
     model = torchvision.models.vgg11_bn(init_weights=False)
-    model.classifier = nn.Sequential(nn.Linear(512 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 6))
+    model.classifier = nn.Linear(512 * 7 * 7, 6)
     return model
 
 
@@ -32,7 +33,6 @@ MODELS = {
     "small-cnn": (lambda: SmallCNN(IMAGE, 6), 3e-4, 15),
     "slim-vgg11": (slim_vgg11, 1e-4, 12),
     "paper-resnet18": (lambda: ResNet18(IMAGE, 6, width=16), 1e-3, 12),
-    "simple-cnn": (lambda: SimpleCNN(6), 3e-3, 30),
     "resnet18": (lambda: torchvision.models.resnet18(num_classes=6), 1e-3, 5),
     "resnet50": (lambda: torchvision.models.resnet50(num_classes=6, zero_init_residual=True), 1e-3, 5),
     "vgg11_bn": (vgg11_bn, 1e-4, 6),
@@ -48,8 +48,8 @@ def test_unmodified_models_learn_on_the_fast_path_and_forget_nothing(name):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0  # The statistics must settle within a few steps.
-    # Colours unlike episode 1's give DenseNet huge features, too large to learn from in a few steps.
-    shape = (3 * 32 * 32,) if name == "densenet121" else IMAGE
+    # Colours unlike episode 1's give these two huge features, too large to learn from in a few steps.
+    shape = (3 * 32 * 32,) if name in ("densenet121", "vgg11_bn") else IMAGE
     as_image = dict.fromkeys(["train_transform", "eval_transform"], lambda x: x.view(IMAGE))
     benchmark = blob_benchmark(shape=shape, per_class=6, noise=0.1, **as_image)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
@@ -66,6 +66,13 @@ def test_unmodified_models_learn_on_the_fast_path_and_forget_nothing(name):
     train_checking_old_logits(strategy, benchmark)
     assert strategy.masked_step_reason is None
     assert accuracy_given_episode(strategy, benchmark) >= 0.9
+
+
+def test_avalanches_simple_cnn_learns_colour_inputs_with_default_settings():
+    model, benchmark = SimpleCNN(6), blob_benchmark(shape=(3, 12, 12), per_class=320)
+    strategy = NICE(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.01, 0.9), evaluator=None)
+    train_checking_old_logits(strategy, benchmark)
+    assert accuracy(strategy, benchmark.test_stream) > 0.9
 
 
 @pytest.mark.parametrize(

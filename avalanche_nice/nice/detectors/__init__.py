@@ -19,13 +19,21 @@ __all__ = ["DEFAULT_DETECTOR", "DETECTORS", "Detector", "Episode", "GaussianDete
 DEFAULT_DETECTOR = "gaussian"
 
 
-def _chain_of(kind: type, **defaults: Any) -> Callable[..., Detector]:
+def _logistic_regression(C: float, **options: Any) -> LogisticRegression:
+    """The paper gives C, which scikit-learn 1.10 replaces with its inverse."""
+    if not C > 0:
+        raise ValueError(f"the 'C' parameter must be above 0, not {C}")
+    strength = {"alpha": 1 / C} if "alpha" in LogisticRegression().get_params() else {"C": C}
+    return LogisticRegression(**strength | options)
+
+
+def _chain_of(kind: Callable[..., Any], **defaults: Any) -> Callable[..., Detector]:
     return lambda **options: ChainDetector(kind(**defaults | options))
 
 
 DETECTORS: dict[str, Callable[..., Detector]] = {
     "gaussian": GaussianDetector,
-    "logistic": _chain_of(LogisticRegression, C=0.4, max_iter=50),
+    "logistic": _chain_of(_logistic_regression, C=0.4, max_iter=50),
     "mlp": _chain_of(MLPClassifier, hidden_layer_sizes=(100,)),
     "forest": _chain_of(RandomForestClassifier, n_estimators=100),
     "nearest-hamming": HammingDetector,
