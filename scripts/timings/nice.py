@@ -26,7 +26,7 @@ def run(options: Options) -> Iterator[Row]:
     torch.manual_seed(0)
     x, y, name = fashion(options)
     yield from race(f"small CNN, {name}", SmallCNN(), x, y, options, epochs=25, lr=0.005)
-    x, y, name = cifar(options, 50_000 if is_gpu else 10_000)
+    x, y, name = cifar(options, 50_000 if is_gpu else 6400)
     yield from race(f"slim VGG11, {name}", SlimVGG11(), x, y, options, epochs=5, lr=0.01)
 
 
