@@ -9,7 +9,7 @@ from timings.common import Options, Row
 from timings.nice import cifar, race
 
 # Samples on a CPU; a GPU gets ten times as many.
-MODELS = {"resnet18": 1280, "resnet50": 320, "vgg11_bn": 160, "densenet121": 320, "mobilenet_v2": 640}
+MODELS = {"resnet18": 6400, "resnet50": 1600, "vgg11_bn": 320, "densenet121": 1600, "mobilenet_v2": 1600}
 
 
 def run(options: Options) -> Iterator[Row]:
