@@ -34,7 +34,7 @@ def run(options: Options) -> Iterator[Row]:
 
 
 def _sweeps(folder: Path, options: Options) -> Iterator[Row]:
-    seeds, epochs = (range(1), 2) if options.quick else (range(6), 60)
+    seeds, epochs = (range(1), 2) if options.quick else (range(12), 60)
     sweep = (
         f"compare quickstart --methods nice er --set epochs={epochs} --threads 1 --device {options.device}"
     )
