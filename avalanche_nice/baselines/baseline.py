@@ -42,10 +42,6 @@ class Baseline(CachedBatches):
         """The size of all that is kept about past data."""
         return 0
 
-    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        self.model.to(self.device)
-        return super().eval(exp_list, **kwargs)
-
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
         checks.check_labels_do_not_restart(self.experience)

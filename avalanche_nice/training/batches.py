@@ -114,6 +114,7 @@ class CachedBatches:
         self.dataloader = Batches(samples, self.eval_mb_size, shuffle=shuffle, num_workers=num_workers)
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        self.model.to(self.device)
         # Evaluating more often must not change what is learned.
         with preserved_randomness():
             return super().eval(exp_list, **kwargs)  # type: ignore[misc]

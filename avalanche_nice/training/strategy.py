@@ -93,10 +93,6 @@ class Strategy(CachedBatches, SupervisedTemplate):
             self._undo_episode()
             raise
 
-    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        self.model.to(self.device)
-        return super().eval(exp_list, **kwargs)
-
     def forward(self) -> Tensor:
         return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
 
