@@ -10,6 +10,7 @@ from torch import Tensor
 
 from avalanche_nice.baselines.baseline import ReplayBaseline
 from avalanche_nice.baselines.settings import require_non_negative
+from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import evaluating
 
 
@@ -60,7 +61,7 @@ class _BufferWithLogits(ClassBalancedBuffer):
 
     def update(self, strategy: Any, **kwargs: Any) -> None:
         dataset = strategy.experience.dataset
-        chunks = strategy._samples_of(dataset.eval()).chunks(strategy.eval_mb_size)
+        chunks = samples_of(strategy, dataset.eval()).chunks(strategy.eval_mb_size)
         with evaluating(strategy.model):
             logits = torch.cat([strategy.model(x) for x, _ in chunks]).cpu()
         attribute = DataAttribute(list(logits), "logits")

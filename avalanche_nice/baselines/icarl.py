@@ -17,6 +17,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 from avalanche_nice.baselines.baseline import ReplayBaseline
 from avalanche_nice.baselines.network import bytes_of, find_head, intercepting
 from avalanche_nice.training import checks
+from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.samples import Samples
 
 # Scores are negated distances between unit vectors, so this is below any of a class that has a mean.
@@ -139,13 +140,13 @@ class _Exemplars(SupervisedPlugin):
             label: kept.subset(list(range(min(quota, len(kept))))) for label, kept in self.by_class.items()
         }
         dataset = strategy.experience.dataset
-        samples = strategy._samples_of(dataset.eval())
+        samples = samples_of(strategy, dataset.eval())
         for label in self._classes:
             rows = (samples.labels == label).nonzero().flatten()
             chosen = herd(_features(strategy, samples, rows), quota).cpu()
             self.by_class[label] = dataset.subset(rows[chosen].tolist())
 
-        exemplars = strategy._samples_of(strategy.buffer.eval())
+        exemplars = samples_of(strategy, strategy.buffer.eval())
         groups = _features(strategy, exemplars).split([len(kept) for kept in self.by_class.values()])
         means = [normalize(group.mean(0), dim=0) for group in groups]
         classifier = strategy.model.eval_classifier

@@ -16,9 +16,9 @@ from avalanche_nice.nice.network import AgedNetwork
 from avalanche_nice.nice.selection import activation_scores
 from avalanche_nice.nice.summary import Summary, summarise
 from avalanche_nice.training import checks
-from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.batches import cache_limit, samples_of
 from avalanche_nice.training.metrics import publish
-from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
+from avalanche_nice.training.samples import Samples
 
 PHASES = 5
 # As in the authors' code, the other classes stay in the softmax with this logit.
@@ -97,9 +97,7 @@ class AgingPlugin(SupervisedPlugin):
                     f"{type(plugin).__name__} would change the weights that NICE has frozen; remove it."
                 )
         checks.check_labels_do_not_restart(strategy.experience)
-        samples = Samples(
-            strategy.adapted_dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=0
-        )
+        samples = samples_of(strategy, strategy.adapted_dataset, cached=False)
         network = self.attach(strategy.model, samples.example)
         if self.growth.is_automatic:
             classes = samples.labels.unique().tolist()
@@ -178,14 +176,13 @@ class AgingPlugin(SupervisedPlugin):
         return self.require_network()
 
     def open_episode(self, strategy: Any, dataset: Any, samples: Samples | None) -> AgedNetwork:
-        limit = getattr(strategy, "cache_bytes", DEFAULT_CACHE_BYTES)
         if samples is None:
-            samples = Samples(dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=limit)
+            samples = samples_of(strategy, dataset)
         network = self.attach(strategy.model, samples.example)
         classes = samples.labels.unique().tolist()
         checks.check_labels(classes, network.graph.output.shape[0])
         checks.check_classes_are_new(classes, self.finished)
-        self.classes, self.data = classes, EpisodeData(network, samples, limit)
+        self.classes, self.data = classes, EpisodeData(network, samples, cache_limit(strategy))
         self._outputs = torch.tensor(classes, device=strategy.device)
         return network
 

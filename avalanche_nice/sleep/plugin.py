@@ -10,7 +10,7 @@ from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
 from avalanche_nice.sleep.head import find_head
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics
-from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import NonFiniteError
 from avalanche_nice.training.metrics import publish
 from avalanche_nice.training.randomness import derived_generator
@@ -46,7 +46,7 @@ class SleepPlugin(SupervisedPlugin):
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         """Refuse now what would fail after the awake training."""
-        head = find_head(strategy.model, _samples_of(strategy).example, self.settings.layers)
+        head = find_head(strategy.model, _episode_samples(strategy).example, self.settings.layers)
         self.settings.per_layer(len(head.layers))
         self._is_due(strategy.experience)
 
@@ -66,7 +66,11 @@ class SleepPlugin(SupervisedPlugin):
         self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
 
     def _observe_and_sleep(self, strategy: Any) -> None:
-        settings, samples, is_due = self.settings, _samples_of(strategy), self._is_due(strategy.experience)
+        settings, samples, is_due = (
+            self.settings,
+            _episode_samples(strategy),
+            self._is_due(strategy.experience),
+        )
         head = find_head(strategy.model, samples.example, settings.layers)
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)
@@ -95,11 +99,9 @@ class SleepPlugin(SupervisedPlugin):
             ) from error
 
 
-def _samples_of(strategy: Any) -> Samples:
+def _episode_samples(strategy: Any) -> Samples:
     """The episode's own data. This package's strategies have it cached, unless a memory replaced it."""
     cached = getattr(strategy, "samples", None)
     if isinstance(cached, Samples) and len(cached) == len(strategy.experience.dataset):
         return cached
-    return Samples(
-        strategy.experience.dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=0
-    )
+    return samples_of(strategy, strategy.experience.dataset, cached=False)

@@ -85,9 +85,7 @@ class CachedBatches:
     def make_train_dataloader(
         self, num_workers: int = 0, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
     ) -> None:
-        samples = Samples(
-            self.adapted_dataset, self.device, dtype=dtype_of(self.model), cache_bytes=self.cache_bytes
-        )
+        samples = samples_of(self, self.adapted_dataset)
         # Batch norm cannot train on a last batch of one.
         if len(samples) % self.train_mb_size == 1:
             drop_last |= any(
@@ -118,6 +116,16 @@ class CachedBatches:
         # Evaluating more often must not change what is learned.
         with preserved_randomness():
             return super().eval(exp_list, **kwargs)  # type: ignore[misc]
+
+
+def samples_of(strategy: Any, dataset: Any, *, cached: bool = True) -> Samples:
+    """The dataset as this strategy's model reads it. The strategy may be a stock one."""
+    limit = cache_limit(strategy) if cached else 0
+    return Samples(dataset, strategy.device, dtype=dtype_of(strategy.model), cache_bytes=limit)
+
+
+def cache_limit(strategy: Any) -> int:
+    return getattr(strategy, "cache_bytes", DEFAULT_CACHE_BYTES)
 
 
 def dtype_of(model: nn.Module) -> torch.dtype | None:

@@ -5,25 +5,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from avalanche.training.plugins import EarlyStoppingPlugin
 from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_nice.training import checks
-from avalanche_nice.training.batches import CachedBatches, dtype_of
+from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.guards import Guarded
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.state import capture_state, restore_state
 
 
-class Strategy(CachedBatches, SupervisedTemplate):
+class Strategy(Guarded, SupervisedTemplate):
     """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
 
     An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
     """
 
     allows_returning_classes = True
+    _after_non_finite = f"{Guarded._after_non_finite} What earlier episodes learned is intact."
 
     def __init__(
         self,
@@ -40,11 +41,6 @@ class Strategy(CachedBatches, SupervisedTemplate):
         eval_every: int = -1,
         peval_mode: str = "epoch",
     ) -> None:
-        eval_mb_size = train_mb_size if eval_mb_size is None else eval_mb_size
-        checks.require_at_least(
-            1, train_mb_size=train_mb_size, train_epochs=train_epochs, eval_mb_size=eval_mb_size
-        )
-        checks.check_model(model)
         super().__init__(
             model=model,
             optimizer=optimizer,
@@ -53,7 +49,7 @@ class Strategy(CachedBatches, SupervisedTemplate):
             train_epochs=train_epochs,
             eval_mb_size=eval_mb_size,
             device=device,
-            plugins=list(plugins or ()),
+            plugins=plugins,
             evaluator=evaluator,
             eval_every=eval_every,
             peval_mode=peval_mode,
@@ -98,8 +94,6 @@ class Strategy(CachedBatches, SupervisedTemplate):
 
     def criterion(self) -> Tensor:
         if not self.is_training:
-            if not checks.all_finite([self.mb_x]):
-                raise checks.NonFiniteError("An input of the evaluated stream holds a NaN or an infinity.")
             checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
         return super().criterion()
 
@@ -111,13 +105,8 @@ class Strategy(CachedBatches, SupervisedTemplate):
         super().check_model_and_optimizer(**kwargs)
         assert self.samples is not None
         classes = self.samples.labels.unique().tolist()
-        checks.check_labels_do_not_restart(self.experience)
-        checks.check_labels(classes, checks.count_outputs(self.model, self.samples.example))
         if not self.allows_returning_classes:
             checks.check_classes_are_new(classes, self.episode_classes)
-        if self.samples.columns is not None and not checks.all_finite(self.samples.columns[:1]):
-            row = int((~self.samples.columns[0].isfinite()).nonzero()[0, 0])
-            raise self._non_finite(f"Sample {row} holds a NaN or an infinity", len(self.episode_classes))
         self._episode_start = copy.deepcopy(capture_state(self))
         self.episode_classes.append(classes)
 
@@ -141,52 +130,15 @@ class Strategy(CachedBatches, SupervisedTemplate):
                 raise
         return torch.cat(parts).to(x.device)
 
-    def _before_training_exp(self, **kwargs: Any) -> None:
-        super()._before_training_exp(**kwargs)
-        # A stop asked for in an episode's last epoch would otherwise skip the next episode.
-        self._stop_training = False
-        # Early stopping would take a score from before this episode as its best, and return to it.
-        keys = tuple(plugin.metric_key for plugin in self.plugins if isinstance(plugin, EarlyStoppingPlugin))
-        for name in [name for name in self.evaluator.last_metric_results if name.startswith(keys)]:
-            del self.evaluator.last_metric_results[name]
-
-    def _before_training_epoch(self, **kwargs: Any) -> None:
-        super()._before_training_epoch(**kwargs)
-        _restart_adagrad(self.optimizer)
-
-    def _after_training_epoch(self, **kwargs: Any) -> None:
-        self._check_weights()
-        super()._after_training_epoch(**kwargs)
+    def _count_finished_episodes(self) -> int:
+        return len(self.episode_classes)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         super()._after_training_exp(**kwargs)
         self.samples = self._episode_start = None
-
-    def _check_weights(self) -> None:
-        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
-        if not checks.all_finite([self.loss, *weights]):
-            raise self._non_finite(
-                "Training diverged: the loss or a weight is NaN or infinite",
-                len(self.episode_classes) - 1,
-            )
-
-    def _non_finite(self, cause: str, earlier: int) -> checks.NonFiniteError:
-        return checks.NonFiniteError(
-            f"{cause} in episode {earlier + 1} (experience {earlier}). Check the inputs for NaNs, or lower "
-            "the learning rate. What earlier episodes learned is intact."
-        )
 
     def _undo_episode(self) -> None:
         self._train_cleanup()
         if self._episode_start is not None:
             restore_state(self, self._episode_start)
         self.samples = self._episode_start = None
-
-
-def _restart_adagrad(optimizer: torch.optim.Optimizer) -> None:
-    """In torch 2.11 only Adagrad's constructor makes its state, which Avalanche and NICE both clear."""
-    if isinstance(optimizer, torch.optim.Adagrad):
-        for group in optimizer.param_groups:
-            if cleared := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
-                first = optimizer.defaults["initial_accumulator_value"]
-                optimizer.state.update(torch.optim.Adagrad(cleared, initial_accumulator_value=first).state)

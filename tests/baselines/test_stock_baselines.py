@@ -182,3 +182,31 @@ def test_icarl_means_come_from_unmirrored_exemplars_and_unseen_classes_never_win
     distances = torch.cdist(normalize(model[:-1](tensors_of(benchmark.test_stream[2])[0])), means)
     torch.testing.assert_close(watch.seen[0][:, :2], -distances, atol=1e-4, rtol=0)
     assert (watch.seen[0][:, 2:] < -2).all()
+
+
+@pytest.mark.parametrize("method", [Naive, *STOCK])
+def test_a_nan_input_is_named_before_training_and_in_eval(method):
+    strategy, broken = build(method), blob_benchmark(train_transform=lambda x: x / 0)
+    with pytest.raises(ValueError, match=r"Sample 0 holds a NaN or an infinity in episode 1"):
+        strategy.train(broken.train_stream[0])
+    assert strategy.clock.train_iterations == 0
+    strategy = trained(build(method), blob_benchmark().train_stream[:1])
+    with pytest.raises(ValueError, match="evaluated stream holds a NaN"):
+        strategy.eval(blob_benchmark(eval_transform=lambda x: x / 0).test_stream)
+
+
+@pytest.mark.parametrize("method", [Naive, *STOCK])
+def test_a_stop_in_the_last_epoch_does_not_skip_the_next_episode(method):
+    stop = Watch("after_training_epoch", lambda strategy: strategy.stop_training())
+    trained(build(method, train_epochs=1, plugins=[stop]), blob_benchmark().train_stream)
+    assert len(stop.seen) == 3
+
+
+@pytest.mark.parametrize("method", [Naive, *STOCK])
+def test_adagrad_trains_every_episode(method):
+    model = mlp()
+    strategy = build(method, model, optimizer=torch.optim.Adagrad(model.parameters(), 0.1))
+    for experience in blob_benchmark().train_stream:
+        before = copy.deepcopy(model)
+        strategy.train(experience)
+        assert not same_weights(model, before)
