@@ -56,6 +56,10 @@ class Stream:
     input_format: InputFormat
     scaling: Scaling
 
+    @property
+    def example(self) -> Tensor:
+        return self.train.read_batch(torch.arange(2))[0]
+
     def benchmark(self, joint: bool = False) -> Any:
         """An Avalanche benchmark of the episodes, or of one episode with all classes."""
         order = [label for classes in self.episodes for label in classes]

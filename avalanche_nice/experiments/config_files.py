@@ -1,5 +1,6 @@
 """Finding a config, and laying it over those it extends and under the command line's changes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), changes: Mappin
     """A YAML file or a shipped config, then `changes` (a nested mapping), then `KEY=VALUE` overrides."""
     values = _read(_find(str(name), Path()), ())
     values = _laid_over(values, _with_absolute_paths(dict(changes), Path()))
-    # Shared keys go first, so that their place on the command line does not undo a method's own.
-    for override in sorted(overrides, key=lambda text: text.startswith("settings.")):
+    # These keys go last, so that their place on the command line does not let another key undo them.
+    for override in sorted(overrides, key=lambda text: text.startswith(("settings.", "paper"))):
         values = _laid_over(values, _with_absolute_paths(parse_override(override), Path()))
     return validated(Config, values, f"Config {name}")
 
@@ -35,7 +36,8 @@ def parse_override(text: str) -> dict[str, Any]:
 
 
 def nested(key: str, value: Any) -> dict[str, Any]:
-    for part in reversed(key.split(".")):
+    # The dots in a method called package.module:Class are part of its name.
+    for part in reversed(re.findall(r"(?<=^settings\.)[\w.]+:\w+|[^.]+", key)):
         value = {part: value}
     return value
 
@@ -82,9 +84,12 @@ def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     shared = above.keys() & Training.model_fields.keys()
     if isinstance(below.get("settings"), dict):
         below["settings"] = {
-            method: _without_shared(method, own, shared) if isinstance(own, dict) else own
+            method: _without_shared(method, below["settings"], shared) if isinstance(own, dict) else own
             for method, own in below["settings"].items()
         }
+    # The paper's figures belong to the data that they were named with.
+    if _source_of(above) not in (None, _source_of(below), below.get("paper")):
+        below.pop("paper", None)
     old, new = below.get("model"), above.get("model")
     # One model's keywords mean nothing to another.
     if (
@@ -96,9 +101,22 @@ def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged(below, above)
 
 
-def _without_shared(method: str, own: dict[str, Any], shared: set[str]) -> dict[str, Any]:
+def lineage(method: str, settings: Mapping[str, Any]) -> list[str]:
+    """The method, the one that it is `based_on`, and so on; the last is a strategy's name."""
+    names = [method]
+    while isinstance(own := settings.get(names[-1]), dict) and str(own.get("based_on", method)) not in names:
+        names.append(str(own["based_on"]))
+    return names
+
+
+def _without_shared(method: str, settings: dict[str, Any], shared: set[str]) -> dict[str, Any]:
     # GDumb's epochs are passes over its small memory, so the shared `epochs` is not meant for it.
-    return {key: own[key] for key in own if key not in shared or (method, key) == ("gdumb", "epochs")}
+    replaced = shared - {"epochs"} if lineage(method, settings)[-1] == "gdumb" else shared
+    return {key: value for key, value in settings[method].items() if key not in replaced}
+
+
+def _source_of(values: dict[str, Any]) -> Any:
+    return values["data"].get("source") if isinstance(values.get("data"), dict) else None
 
 
 def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -55,10 +55,9 @@ def read_record(folder: Path) -> Record:
     return record | (_read_json(folder / RESULT) if (folder / RESULT).exists() else failure)
 
 
-def current_records(out: Path) -> list[Record]:
+def current(records: list[Record]) -> list[Record]:
     """Of each data set the latest data, and of each method and budget the latest settings, with all seeds."""
-    records = [read_record(path.parent) for path in out.glob(f"runs/*/{REQUEST}")]
-    records.sort(key=lambda record: record["requested_at"])
+    records = sorted(records, key=lambda record: record["requested_at"])
     for key, group in (("data_key", ("dataset",)), ("settings_key", ("dataset", "method", "budget"))):
         latest = {tuple(record[name] for name in group): record[key] for record in records}
         records = [
@@ -69,13 +68,13 @@ def current_records(out: Path) -> list[Record]:
 
 @contextmanager
 def updating(out: Path) -> Iterator[list[Record]]:
-    """Rewrite results.csv, and give its records to whatever else is to be written under the same lock."""
+    """Rewrite results.csv, and give all records to whatever else is to be written under the same lock."""
     if not any(out.glob(f"runs/*/{REQUEST}")):
         raise FileNotFoundError(f"{out} holds no runs; give the --out folder of a comparison.")
     # Of two sweeps that end together, the one that writes last has also read last.
     with FileLock(out / ".lock"):
-        records = current_records(out)
-        write_text(out / "results.csv", spreadsheet_csv(results_table(records)))
+        records = [read_record(path.parent) for path in out.glob(f"runs/*/{REQUEST}")]
+        write_text(out / "results.csv", spreadsheet_csv(results_table(current(records))))
         yield records
 
 

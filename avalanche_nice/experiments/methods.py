@@ -13,7 +13,7 @@ from torch import nn
 
 from avalanche_nice.baselines import ColourViews
 from avalanche_nice.experiments.config import Config, Training, suggestion, validated
-from avalanche_nice.experiments.config_files import merged
+from avalanche_nice.experiments.config_files import lineage, merged
 from avalanche_nice.models.recipe import find
 
 STRATEGIES = {
@@ -48,11 +48,9 @@ _CHECKED_TYPES = [kind for plain in (int, float, bool) for kind in (plain, plain
 def method_settings(config: Config, method: str) -> tuple[str, Training, dict[str, Any]]:
     """The method's strategy name, its training settings, and the keywords of its constructor."""
     own: dict[str, Any] = {}
-    strategy, visited = method, set()
-    while strategy not in visited:
-        visited.add(strategy)
+    for strategy in lineage(method, config.settings):
         own = merged(config.settings.get(strategy, {}), own)
-        strategy = str(own.pop("based_on", strategy))
+    own.pop("based_on", None)
     given = {key: getattr(config, key) for key in Training.model_fields}
     values = given | _OWN_DEFAULTS.get(strategy, {}) | own
     shared = {key: values.pop(key) for key in Training.model_fields}

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import json
 import re
-import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from avalanche_nice.benchmarks.settings import LOCATION_KEYS, DataSettings
 from avalanche_nice.benchmarks.sources import load_source
 from avalanche_nice.benchmarks.standard import GENERATED
 from avalanche_nice.benchmarks.stream import Stream, make_stream
+from avalanche_nice.experiments.budgets import memory_keywords
 from avalanche_nice.experiments.config import Config, Training, suggestion
 from avalanche_nice.experiments.methods import STRATEGIES, build_strategy, keywords_of, method_settings
 from avalanche_nice.experiments.paper import has_papers_form
@@ -92,7 +92,7 @@ def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
     stream = make_stream(source, config.data, config.seeds[0])
     recipe = config.model.resolved(stream.input_format.shape, len(stream.class_names))
     model = recipe.build(stream.input_format.shape)
-    check_labels(range(len(stream.class_names)), count_outputs(model, _example(stream)))
+    check_labels(range(len(stream.class_names)), count_outputs(model, stream.example))
     is_validation = config.data.validation_fraction > 0
     matches_paper = has_papers_form(config.paper, stream.input_format.shape, stream.episodes)
     common: dict[str, Any] = {
@@ -126,11 +126,6 @@ def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
     return sorted(runs, key=lambda run: config.seeds.index(run.seed))
 
 
-def equal_memory(memory_per_class: float, n_classes: int, n_neurons: int, sample_bytes: int) -> int:
-    """How many raw inputs take the bytes of NICE's memory, which holds one bit a neuron."""
-    return max(1, round(memory_per_class * n_classes * n_neurons / 8 / sample_bytes))
-
-
 def version_of(package: str) -> str:
     return str(getattr(import_module(package), "__version__", "unknown"))
 
@@ -146,29 +141,7 @@ def _completed(
         keywords["last_episode"] = len(stream.episodes)
     if keywords.get("views") == "colour":
         keywords["views"] = _pixel_statistics(stream)
-    if "memory_per_class" in accepted:
-        keywords["memory_per_class"] = max(1, round(budget * own.get("memory_per_class", memory_per_class)))
-    if "mem_size" in own:
-        keywords["mem_size"] = round(budget * own["mem_size"])
-    elif "mem_size" in accepted:
-        from avalanche_nice.nice import count_neurons
-
-        try:
-            n_neurons = count_neurons(model, _example(stream))
-        except ValueError as error:
-            raise ValueError(
-                f"Set mem_size for {strategy}, since NICE's memory is unknown: {error}"
-            ) from error
-        keywords["mem_size"] = equal_memory(
-            budget * memory_per_class, len(stream.class_names), n_neurons, sample_bytes
-        )
-        if keywords["mem_size"] < len(stream.class_names):
-            warnings.warn(
-                f"Budget x{budget:g} holds {keywords['mem_size']} input(s), fewer than one a class. To give "
-                "replay more, raise --budgets or memory_per_class.",
-                stacklevel=1,
-            )
-    return keywords
+    return keywords | memory_keywords(strategy, own, budget, memory_per_class, model, stream)
 
 
 def _pixel_statistics(stream: Stream) -> dict[str, list[float]]:
@@ -177,10 +150,6 @@ def _pixel_statistics(stream: Stream) -> dict[str, list[float]]:
         raise ValueError("views: colour needs RGB images with 8-bit pixels; leave it out to use crops alone.")
     parts = {"mean": stream.scaling.offset, "std": stream.scaling.scale}
     return {name: (part.flatten() / 255).expand(3).tolist() for name, part in parts.items()}
-
-
-def _example(stream: Stream) -> torch.Tensor:
-    return stream.train.read_batch(torch.arange(2))[0]
 
 
 def _load(settings: DataSettings, seed: int) -> Source:

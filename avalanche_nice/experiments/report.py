@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from avalanche_nice.experiments import figures, folder, tables
+from avalanche_nice.experiments.caveats import caveats, model_of
 from avalanche_nice.experiments.folder import Record
 
 _TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
@@ -36,11 +37,16 @@ img {{ max-width: 100%; height: auto }}
 
 def write_report(out: Path) -> str:
     """Write every file of the report, and return its tables as text."""
-    with folder.updating(out) as records:
+    with folder.updating(out) as stored:
+        records = folder.current(stored)
         finished = [record for record in records if "history" in record]
         has_paper = any(record["paper"] for record in finished)
         note = _NOTE + _PAPER_NOTE * has_paper
-        page, text = [f"<p>{note}</p>", *_unfinished(records)], []
+        cautions = [tables.printable(f"Note: {each}") for each in caveats(records, stored)]
+        page, text = (
+            [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)],
+            [],
+        )
         for stale in out.glob("figures/[0-9]*_*.png"):
             stale.unlink()
         for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
@@ -51,16 +57,17 @@ def write_report(out: Path) -> str:
             for name, caption, figure in _figures(own):
                 page.append(_embedded(figure, caption, out / "figures" / f"{number}_{name}.png"))
             page.append(f"<details><summary>Settings</summary>{tables.as_html(_settings(own))}</details>")
-        markdown, latex = [note], [f"% {note.replace('±', '+-')}"]
+        markdown = [note, *map(tables.markdown_text, cautions)]
+        latex = [f"% {each}" for each in (note.replace("±", "+-"), *cautions)]
         for measure, title in _TITLES.items() if finished else ():
-            table = tables.measure_table(finished, measure)
+            table = tables.measure_table(records, measure)
             markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
             latex.append(f"% {title}\n{tables.as_latex(table)}")
             page += [f"<h2>{title}</h2>", tables.as_html(table)] if len(text) > 1 or has_paper else []
         folder.write_text(out / "tables.md", "\n\n".join(markdown) + "\n")
         folder.write_text(out / "tables.tex", "\n\n".join(latex) + "\n")
         folder.write_text(out / "report.html", _PAGE.format("\n".join(page)))
-    return "\n\n".join(text)
+    return "\n\n".join([*text, *cautions])
 
 
 def _figures(records: list[Record]) -> Iterator[tuple[str, str, Figure]]:
@@ -96,7 +103,7 @@ def _settings(records: list[Record]) -> pd.DataFrame:
         {
             "method": record["method"],
             "budget": tables.budget_name(record["budget"]),
-            "model": record["model"]["name"],
+            "model": model_of(record),
             "device": f"{record['device']}, {record['threads']} thread(s)",
             "settings": ", ".join(
                 f"{key}={value}" for key, value in (record["training"] | record["keywords"]).items()

@@ -8,6 +8,7 @@ from avalanche.core import SupervisedPlugin
 from tqdm import tqdm
 
 from avalanche_nice.experiments.plan import Trace
+from avalanche_nice.training.checks import NonFiniteError
 from avalanche_nice.training.randomness import preserved_randomness
 
 
@@ -21,6 +22,9 @@ class Scoreboard(SupervisedPlugin):
             strategy.eval(experiences)
 
     def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        # An outside strategy may diverge without a word, and NaN scores would pass for chance.
+        if strategy.mb_output.isnan().any():
+            raise NonFiniteError("Training diverged: the model's outputs are NaN. Lower the learning rate.")
         self.asked.update(strategy.mb_y.tolist())
         self.right.update(strategy.mb_y[strategy.mb_output.argmax(1) == strategy.mb_y].tolist())
 

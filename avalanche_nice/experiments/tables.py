@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections import Counter
 
 import pandas as pd
 
@@ -26,11 +27,14 @@ def measure_table(records: list[Record], measure: str) -> pd.DataFrame:
     """A row for each method and budget; a column for each data set, and the paper's beside it."""
     results = results_table(records)
     papers = {record["dataset"]: record["paper"] for record in records}
+    asked = Counter((record["dataset"], record["method"], record["budget"]) for record in records)
     rows = []
     for (budget, method), runs in results.groupby(["budget", "method"]):
         row = {"method": method, "budget": budget_name(budget)}
         for dataset, own in runs.groupby("dataset"):
             row[f"{dataset} "] = mean_and_spread(own[measure])
+            if len(own) < (seeds := asked[dataset, method, budget]):
+                row[f"{dataset} "] += f" ({len(own)} of {seeds} seeds)"
             if figure := papers_figure(measure, papers[dataset], method, budget):
                 row[f"{dataset} (paper)"] = "{:.1f} ± {:.1f}".format(*figure)
         rows.append(row)
@@ -76,11 +80,12 @@ def as_text(table: pd.DataFrame) -> str:
     return "\n".join("  ".join(row) for row in _padded(_cells(table)))
 
 
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(text, False))
+
+
 def as_markdown(table: pd.DataFrame) -> str:
-    cells = [
-        [re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(c, False)) for c in row] for row in _cells(table)
-    ]
-    header, *body = _padded(cells)
+    header, *body = _padded([list(map(markdown_text, row)) for row in _cells(table)])
     rule = ["-" * (len(cell) - 1) + (":" if column else "-") for column, cell in enumerate(header)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
 

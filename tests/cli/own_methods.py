@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from avalanche_nice import FDR, NICE
@@ -40,6 +41,13 @@ class WatchedFDR(Watched, FDR):
 class Raises(Naive):
     def train(self, experiences):
         raise RuntimeError("out of luck")
+
+
+class FailsOnSeedOne(Naive):
+    def train(self, experiences):
+        if torch.initial_seed() == 1:
+            raise RuntimeError("out of luck")
+        return super().train(experiences)
 
 
 class Dies(Naive):

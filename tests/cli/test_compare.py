@@ -76,6 +76,13 @@ def test_budgets_scale_both_kinds_of_memory_and_skip_methods_without_one():
     assert sizes == [(1, 40, None), (4, 160, None), (1, None, 41), (4, None, 165), (0, None, None)]
 
 
+def test_nice_is_rounded_down_to_its_budget():
+    runs = plan_runs(
+        load_config("small.yaml", ["methods=nice", "memory_per_class=100", "budgets=[0.019, 0.29]"])
+    )
+    assert [each.keywords["memory_per_class"] for each in runs] == [1, 29]
+
+
 def test_colour_views_get_the_datas_own_pixel_statistics():
     images = np.tile(np.array([0, 102], np.uint8)[:, None, None, None], (2, 3, 8, 8))
     np.savez("images.npz", x_train=images, y_train=[0, 0, 1, 1], x_test=images, y_test=[0, 0, 1, 1])
@@ -131,6 +138,12 @@ def test_a_sweep_in_which_every_run_diverges_still_reports(capsys):
     assert results("out").empty and "episode 1" in Path("out/report.html").read_text()
 
 
+def test_an_outside_strategy_that_diverges_gets_no_result(capsys):
+    assert run("compare small.yaml --out out --methods avalanche.training:Naive --set lr=1e30") == 1
+    assert "outputs are NaN" in capsys.readouterr().err
+    assert results("out").empty
+
+
 def test_a_results_folder_of_release_0_1_still_opens():
     shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1" / "results", "out")
     kept = results("out")
@@ -168,6 +181,13 @@ def test_odd_names_stay_text():
         ("small.yaml --dataset absent.csv", "absent.csv does not exist"),
         ("small.yaml --set data.options.side=3", "data.options is for"),
         ("small.yaml --budgets 0", "budgets.0=0"),
+        ("small.yaml --methods nice --budgets 0.01", "less than one pattern a class"),
+        # At x1 the budget holds 41.25 inputs.
+        ("small.yaml --methods icarl --budgets 0.1", "icarl needs 6, one for each class. Use --budgets 0.2 "),
+        (
+            "small.yaml --methods agem --budgets 0.05",
+            "agem needs 3, one for each episode. Use --budgets 0.1 ",
+        ),
         ("small.yaml --device gpu", "Unknown device"),
         ("small.yaml --device cuda:99", "no device cuda:99"),
         ("nice/mnist --data-root absent", "absent does not exist"),

@@ -51,6 +51,29 @@ def test_shared_epochs_leave_gdumbs_passes_over_its_memory_alone():
     assert [method_settings(config, method)[1].epochs for method in ("er", "gdumb")] == [2, 1000]
 
 
+def test_shared_epochs_leave_a_variant_of_gdumb_alone(tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: quickstart\nsettings: {brief: {based_on: gdumb, epochs: 5}}")
+    assert method_settings(load_config(tmp_path / "own.yaml", ["epochs=1"]), "brief")[1].epochs == 5
+
+
+def test_set_reaches_a_method_with_dots_in_its_name():
+    config = load_config("quickstart", ["settings.avalanche.training:Replay.mem_size=20"])
+    assert method_settings(config, "avalanche.training:Replay")[2] == {"mem_size": 20}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "paper"),
+    [
+        (["data.source=mnist", "data.root=here"], "mnist"),
+        (["data.source=fashion"], None),
+        (["data.source=own.npz"], None),
+        (["paper=mnist", "data.source=copy.npz"], "mnist"),
+    ],
+)
+def test_other_data_does_not_inherit_the_papers_figures(overrides, paper):
+    assert load_config("nice/mnist", overrides).paper == paper
+
+
 def test_a_variant_starts_from_its_base_method():
     config = load_config("nice/mnist", ["settings.slow.based_on=tamil", "settings.slow.lr=1e-4"])
     strategy, training, keywords = method_settings(config, "slow")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from avalanche_nice.experiments.budgets import equal_memory
 from avalanche_nice.experiments.config_files import load_config
-from avalanche_nice.experiments.plan import equal_memory
 from avalanche_nice.models.recipe import ModelRecipe
 from avalanche_nice.nice import count_neurons
 

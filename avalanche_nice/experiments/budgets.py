@@ -1,0 +1,66 @@
+"""Turning a memory budget, a multiple of NICE's bytes, into each method's own setting."""
+
+import math
+import warnings
+from typing import Any
+
+from torch import nn
+
+from avalanche_nice.benchmarks.stream import Stream
+from avalanche_nice.experiments.methods import keywords_of
+
+
+def equal_memory(memory_per_class: float, n_classes: int, n_neurons: int, sample_bytes: int) -> int:
+    """How many raw inputs take the bytes of NICE's memory, which holds one bit a neuron."""
+    return max(1, round(memory_per_class * n_classes * n_neurons / 8 / sample_bytes))
+
+
+def memory_keywords(
+    strategy: str, own: dict[str, Any], budget: float, memory_per_class: int, model: nn.Module, stream: Stream
+) -> dict[str, int]:
+    """`own` are the method's own settings, which may replace its size at x1."""
+    accepted, keywords = keywords_of(strategy), {}
+    if "memory_per_class" in accepted:
+        keywords["memory_per_class"] = _patterns(budget, own.get("memory_per_class", memory_per_class))
+    if "mem_size" in own:
+        keywords["mem_size"] = round(budget * own["mem_size"])
+    elif "mem_size" in accepted:
+        keywords["mem_size"] = _inputs(strategy, budget, memory_per_class, model, stream)
+    return keywords
+
+
+def _patterns(budget: float, at_x1: int) -> int:
+    # Down, so that NICE never gets more than its budget; 0.29 x 100 must still be 29.
+    count = math.floor(round(budget * at_x1, 6))
+    if count < 1:
+        raise ValueError(
+            f"Budget x{budget:g} of memory_per_class={at_x1} leaves NICE less than one pattern a class; "
+            "raise --budgets or memory_per_class."
+        )
+    return count
+
+
+def _inputs(strategy: str, budget: float, memory_per_class: int, model: nn.Module, stream: Stream) -> int:
+    from avalanche_nice.nice import count_neurons
+
+    try:
+        n_neurons = count_neurons(model, stream.example)
+    except ValueError as error:
+        raise ValueError(f"Set mem_size for {strategy}, since NICE's memory is unknown: {error}") from error
+    n_classes, sample_bytes = len(stream.class_names), stream.input_format.sample_bytes
+    count = equal_memory(budget * memory_per_class, n_classes, n_neurons, sample_bytes)
+    holds = f"Budget x{budget:g} holds {count} input(s)"
+    needs = {"icarl": (n_classes, "class"), "agem": (len(stream.episodes), "episode")}
+    needed, unit = needs.get(strategy, (1, ""))
+    if count < needed:
+        enough = math.ceil(10 * needed * sample_bytes * 8 / (memory_per_class * n_classes * n_neurons)) / 10
+        raise ValueError(
+            f"{holds}, and {strategy} needs {needed}, one for each {unit}. Use --budgets {enough:g} or more, "
+            f"or leave {strategy} out."
+        )
+    if count < n_classes:
+        warnings.warn(
+            f"{holds}, fewer than one a class. To give replay more, raise --budgets or memory_per_class.",
+            stacklevel=1,
+        )
+    return count
