@@ -1,5 +1,7 @@
 """Small generated streams for the tests."""
 
+import struct
+
 import torch
 from avalanche.benchmarks import nc_benchmark
 from torch.utils.data import TensorDataset
@@ -88,3 +90,18 @@ def accuracy_given_episode(strategy, benchmark):
     """The worst episode's."""
     pairs = [tensors_of(experience) for experience in benchmark.test_stream]
     return min((strategy.predict(x, index) == y).float().mean().item() for index, (x, y) in enumerate(pairs))
+
+
+def write_mnist(root):
+    """Files in MNIST's layout; digit k is a bright band at row 2k."""
+    folder = root / "MNIST" / "raw"
+    folder.mkdir(parents=True)
+    for prefix, count in (("train", 600), ("t10k", 100)):
+        labels = torch.arange(count) % 10
+        images = torch.randint(60, (count, 28, 28), dtype=torch.uint8)
+        images[torch.arange(count), 2 * labels + 4] = 255
+        header = struct.pack(">4i", 2051, count, 28, 28)
+        (folder / f"{prefix}-images-idx3-ubyte").write_bytes(header + images.numpy().tobytes())
+        (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2i", 2049, count) + bytes(labels.tolist())
+        )

@@ -9,6 +9,7 @@ from avalanche.training.plugins import AGEMPlugin
 from torch import Tensor
 
 from avalanche_nice.baselines.baseline import ReplayBaseline, loss_function
+from avalanche_nice.baselines.network import Passes
 from avalanche_nice.training.checks import require_at_least
 
 
@@ -20,6 +21,7 @@ class AGEM(ReplayBaseline, stock.AGEM):
         *,
         mem_size: int,
         n_experiences: int,
+        sample_size: int | None = None,
         sample_bytes: int | None = None,
         criterion: Any = None,
         **kwargs: Any,
@@ -34,7 +36,7 @@ class AGEM(ReplayBaseline, stock.AGEM):
         share = mem_size // n_experiences
         super().__init__(patterns_per_exp=share, criterion=loss_function(criterion), **kwargs)
         self.n_experiences = n_experiences
-        self._agem = _CachedAGEMPlugin(share, self.train_mb_size)
+        self._agem = _CachedAGEMPlugin(share, self._draw_size(sample_size=sample_size))
         self._replace_plugin(AGEMPlugin, self._agem)
 
     @property
@@ -61,13 +63,14 @@ class _CachedAGEMPlugin(AGEMPlugin):
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         # Avalanche divides a draw among the episodes, rounding down, and fails when that gives zero.
         if self.buffers:
-            self.buffer_dliter = strategy._replay_batches()
+            self.buffer_dliter = strategy._replay_batches(self.sample_size)
+            self._passes = Passes(strategy.model)
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         if self.buffers:
             x, y, *_ = self.sample_from_memory()
             strategy.optimizer.zero_grad()
-            strategy._criterion(strategy.model(x), y).backward()
+            strategy._criterion(self._passes(x), y).backward()
             self.reference_gradients = _flat(_gradients(strategy))
 
     @torch.no_grad()

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_nice.baselines.network import Passes, intercepting
+
 
 class Attention(nn.Module):
     """One module for each episode: linear to `code_dim`, ReLU, linear back to the features, sigmoid."""
@@ -26,6 +28,46 @@ class Attention(nn.Module):
         """Every module's gates for every sample, as (episodes, samples, features)."""
         codes = _all_at_once(self.encoders, features.expand(len(self), -1, -1)).relu_()
         return _all_at_once(self.decoders, codes).sigmoid_()
+
+
+class GatedModel(nn.Module):
+    """A model whose last linear layer reads features gated by an attention module."""
+
+    def __init__(self, model: nn.Module, head_name: str) -> None:
+        super().__init__()
+        self.model = model
+        self.attention = Attention()
+        self.head_name = head_name
+        self._passes = Passes(model)
+
+    @property
+    def head(self) -> Any:
+        return self.model.get_submodule(self.head_name)
+
+    def forward(self, x: Tensor, episodes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The logits and all gates. `episodes` names the first samples' modules; the rest are routed."""
+        seen = []
+
+        def gate(features: Tensor) -> Tensor:
+            gates = self.attention(features)
+            seen.append(gates)
+            if episodes is None:
+                return features * gates_of(gates, route(gates, features))
+            chosen, given = episodes, len(episodes)
+            if given < len(features):
+                chosen = torch.cat([episodes, route(gates[:, given:], features[given:])])
+            return features * gates_of(gates, chosen)
+
+        with intercepting(self.head, gate):
+            return self._passes(x), seen[-1]
+
+    def run_batches(self, batches: list[Tensor], episodes: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each batch's logits and the first one's gates. The first uses `episodes`; the others are routed."""
+        if self._passes.norms:
+            logits, gates = self(batches[0], episodes)
+            return [logits, *(self(batch)[0] for batch in batches[1:])], gates
+        logits, gates = self(torch.cat(batches), episodes)
+        return list(logits.split([len(batch) for batch in batches])), gates[:, : len(episodes)]
 
 
 def route(gates: Tensor, features: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from avalanche_nice.baselines.memory import draws, host_rng
 from avalanche_nice.baselines.settings import check_memory_settings
 from avalanche_nice.training.batches import samples_of
+from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.guards import Guarded
 
 LABEL_BYTES = 8
@@ -36,6 +37,7 @@ class ReplayBaseline(Baseline):
     """A baseline whose memory is an Avalanche dataset, `buffer`; see `ReplayStrategy` for `sample_bytes`."""
 
     buffer: Any
+    has_checkpoints = False
 
     def _set_budget(self, mem_size: int, sample_bytes: int | None) -> None:
         check_memory_settings(mem_size, sample_bytes)
@@ -49,12 +51,19 @@ class ReplayBaseline(Baseline):
             return 0
         return len(buffer) * ((self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES)
 
-    def _replay_batches(self, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
-        """Endless draws from the buffer, as large as a stream batch or else the whole buffer."""
+    def _draw_size(self, **setting: int | None) -> int:
+        """The one setting given, which is as large as a stream batch by default."""
+        ((name, size),) = setting.items()
+        size = self.train_mb_size if size is None else size
+        require_at_least(1, **{name: size})
+        return size
+
+    def _replay_batches(self, size: int, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
+        """Endless draws from the buffer, of this size or else the whole buffer."""
         samples = samples_of(self, self.buffer.train())
         return (
             samples.batch(slots) + [column.index_select(0, slots) for column in extra_columns]
-            for slots in draws(len(samples), self.train_mb_size, host_rng(), self.device)
+            for slots in draws(len(samples), size, host_rng(), self.device)
         )
 
 

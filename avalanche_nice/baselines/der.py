@@ -5,10 +5,13 @@ from typing import Any
 import avalanche.training as stock
 import torch
 from avalanche.benchmarks.utils import DataAttribute
+from avalanche.benchmarks.utils.flat_data import FlatData
 from avalanche.training.storage_policy import ClassBalancedBuffer
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines.baseline import ReplayBaseline
+from avalanche_nice.baselines.network import require_all_outputs
 from avalanche_nice.baselines.settings import require_non_negative
 from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import evaluating
@@ -21,6 +24,7 @@ class DER(ReplayBaseline, stock.DER):
         self,
         *,
         mem_size: int,
+        batch_size_mem: int | None = None,
         sample_bytes: int | None = None,
         alpha: float = 0.2,
         beta: float = 0.0,
@@ -29,6 +33,9 @@ class DER(ReplayBaseline, stock.DER):
         self._set_budget(mem_size, sample_bytes)
         require_non_negative(alpha=alpha, beta=beta)
         super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **kwargs)
+        require_all_outputs(self)
+        self._full_draw = self._draw_size(batch_size_mem=batch_size_mem)
+        self._has_own_criterion = "criterion" in kwargs
         self.storage_policy = _BufferWithLogits(mem_size)
 
     @property
@@ -47,13 +54,20 @@ class DER(ReplayBaseline, stock.DER):
         super()._before_training_exp(**kwargs)
         # Avalanche replays nothing while the memory holds less than a batch.
         if held := len(self.buffer):
-            self.batch_size_mem = min(self.train_mb_size, held)
-            batches = self._replay_batches(self._stored_logits().to(self.device))
+            self.batch_size_mem = min(self._full_draw, held)
+            batches = self._replay_batches(self._full_draw, self._stored_logits().to(self.device))
             self.replay_loader = (_with_tasks(batch[:-1]) + batch[-1:] for batch in batches)
 
     def _before_forward(self, **kwargs: Any) -> None:
         self.mbatch: list[Tensor] = _with_tasks(self.mbatch)
         super()._before_forward(**kwargs)
+
+    def _before_backward(self, **kwargs: Any) -> None:
+        # Once it replays, Avalanche's loop uses cross-entropy whatever the criterion.
+        if self._has_own_criterion and self.replay_loader is not None:
+            stream = self.mb_output[self.batch_size_mem :], self.mb_y[self.batch_size_mem :]
+            self.loss += self._criterion(*stream) - cross_entropy(*stream)
+        super()._before_backward(**kwargs)
 
 
 class _BufferWithLogits(ClassBalancedBuffer):
@@ -64,7 +78,9 @@ class _BufferWithLogits(ClassBalancedBuffer):
         chunks = samples_of(strategy, dataset.eval()).chunks(strategy.eval_mb_size)
         with evaluating(strategy.model):
             logits = torch.cat([strategy.model(x) for x, _ in chunks]).cpu()
-        attribute = DataAttribute(list(logits), "logits")
+        # Copies, so that the rows of samples that are not kept can be freed.
+        rows = FlatData([[row.clone() for row in logits]], discard_elements_not_in_indices=True)
+        attribute = DataAttribute(rows, "logits")
         self.update_from_dataset(type(dataset)([dataset], data_attributes=[attribute]), strategy)
 
 

@@ -32,7 +32,9 @@ class _CachedReplayPlugin(ReplayPlugin):
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         # Avalanche's loader reads item by item, and passes on the memory's short last batch.
         if len(self.storage_policy.buffer):
-            strategy.dataloader = _WithReplay(strategy.dataloader, strategy._replay_batches())
+            strategy.dataloader = _WithReplay(
+                strategy.dataloader, strategy._replay_batches(strategy.train_mb_size)
+            )
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         # The same as Avalanche's, without its call to a deprecated method.

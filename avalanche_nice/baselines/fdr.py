@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_nice.baselines.memory import rank_in_group
+from avalanche_nice.baselines.memory import at_most, rank_in_group
 from avalanche_nice.baselines.replay import ReplayStrategy
 from avalanche_nice.baselines.settings import require_non_negative
 from avalanche_nice.training.checks import evaluating
@@ -39,10 +39,8 @@ class FDR(ReplayStrategy):
         episode = len(self.episode_classes) - 1
         quota = max(1, self.mem_size // (episode + 1))
         if len(self.memory):
-            kept = (rank_in_group(self.memory["episode"]) < quota).nonzero().flatten().cpu()
-            # With more episodes than slots, a random one gives up its only entry.
-            lucky = torch.randperm(len(kept), generator=self.generator)[: self.mem_size - quota]
-            self.memory.keep(kept[lucky.sort().values])
+            kept = (rank_in_group(self.memory["episode"]) < quota).nonzero().flatten()
+            self.memory.keep(at_most(self.mem_size - quota, kept, self.generator))
         chosen = torch.randperm(len(self.samples), generator=self.generator)[:quota]
         with evaluating(self.model):
             for rows in chosen.split(self.eval_mb_size):

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from avalanche_nice.baselines.baseline import ReplayBaseline, loss_function
 from avalanche_nice.baselines.memory import host_rng
+from avalanche_nice.baselines.network import Passes
 from avalanche_nice.baselines.settings import require_non_negative, require_positive
+from avalanche_nice.training.batches import samples_of
+from avalanche_nice.training.checks import count_outputs
 
 CUTMIX_RATE = 0.5
 
@@ -62,6 +65,10 @@ class GDumb(ReplayBaseline, stock.GDumb):
                 f"CutMix needs images, not inputs of shape {tuple(example.shape[1:])}; use cutmix_alpha=None."
             )
         self._rng = host_rng()
+        self._passes = Passes(self.model)
+
+    def forward(self) -> Tensor:
+        return self._passes(self.mb_x) if self.is_training else super().forward()
 
     def criterion(self) -> Tensor:
         loss = super().criterion()
@@ -111,6 +118,10 @@ class _InPlaceGDumbPlugin(GDumbPlugin):
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         if self.init_model is None:
+            # A lazy layer gets its first weights from a first pass.
+            count_outputs(
+                strategy.model, samples_of(strategy, strategy.experience.dataset, cached=False).example
+            )
             self.init_model: Any = copy.deepcopy(strategy.model)
         strategy.model.load_state_dict(self.init_model.state_dict())
         strategy.model_adaptation(self.init_model)

@@ -11,6 +11,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.supervised.icarl import _ICaRLPlugin
+from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
@@ -31,7 +32,14 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     """
 
     def __init__(
-        self, *, model: nn.Module, mem_size: int, sample_bytes: int | None = None, **kwargs: Any
+        self,
+        *,
+        model: nn.Module,
+        mem_size: int,
+        sample_bytes: int | None = None,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+        **kwargs: Any,
     ) -> None:
         self._set_budget(mem_size, sample_bytes)
         checks.check_model(model)
@@ -48,6 +56,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         self._nearest_mean = cast(NCMClassifier, self.model.eval_classifier)
         self._nearest_mean.normalize = False
         self._exemplars, self._criterion = _Exemplars(), _Distillation()
+        # Avalanche's constructor has no `peval_mode`.
+        self._replace_plugin(PeriodicEval, PeriodicEval(eval_every, peval_mode))
         self._replace_plugin(_ICaRLPlugin, self._exemplars)
         self._replace_plugin(ICaRLLossPlugin, self._criterion)
 
@@ -121,6 +131,7 @@ class _Exemplars(SupervisedPlugin):
         super().__init__()
         self.by_class: dict[int, Any] = {}
         self._episode_classes: list[list[int]] = []
+        self._learning: Any = None  # The dataset of the episode under way.
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         self._classes = sorted({int(label) for label in strategy.experience.dataset.targets})
@@ -130,10 +141,17 @@ class _Exemplars(SupervisedPlugin):
                 f"iCaRL needs an exemplar of every class: mem_size={strategy.mem_size} is too small for the "
                 f"{needed} classes so far."
             )
+        self._learning = strategy.experience.dataset
         if self.by_class:
             strategy.adapted_dataset = strategy.adapted_dataset.concat(strategy.buffer.train())
 
+    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
+        # In mid-episode the new classes have no exemplars yet, so all their samples stand in.
+        if self._learning is not None:
+            _set_means(strategy, concat_datasets([self._learning, *self.by_class.values()]))
+
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self._learning = None
         self._episode_classes.append(self._classes)
         quota = strategy.mem_size // (len(self.by_class) + len(self._classes))
         self.by_class = {
@@ -145,12 +163,15 @@ class _Exemplars(SupervisedPlugin):
             rows = (samples.labels == label).nonzero().flatten()
             chosen = herd(_features(strategy, samples, rows), quota).cpu()
             self.by_class[label] = dataset.subset(rows[chosen].tolist())
+        _set_means(strategy, strategy.buffer)
 
-        exemplars = samples_of(strategy, strategy.buffer.eval())
-        groups = _features(strategy, exemplars).split([len(kept) for kept in self.by_class.values()])
-        means = [normalize(group.mean(0), dim=0) for group in groups]
-        classifier = strategy.model.eval_classifier
-        classifier.replace_class_means_dict(dict(zip(self.by_class, means, strict=True)))
+
+def _set_means(strategy: Any, dataset: Any) -> None:
+    samples = samples_of(strategy, dataset.eval(), cached=False)
+    features = _features(strategy, samples)
+    labels = samples.labels.to(features.device)
+    means = {label: normalize(features[labels == label].mean(0), dim=0) for label in labels.unique().tolist()}
+    strategy.model.eval_classifier.replace_class_means_dict(means)
 
 
 def _features(strategy: Any, samples: Samples, rows: Tensor | None = None) -> Tensor:

@@ -111,6 +111,13 @@ def rank_in_group(groups: Tensor) -> Tensor:
     return torch.empty_like(ranks).index_copy_(0, order, ranks)
 
 
+def at_most(count: int, slots: Tensor, generator: torch.Generator) -> Tensor:
+    """A random `count` of the slots, in order: with more groups than room, some lose their only entry."""
+    if len(slots) <= count:
+        return slots
+    return slots.cpu()[torch.randperm(len(slots), generator=generator)[:count].sort().values]
+
+
 def host_rng(generator: torch.Generator | None = None) -> np.random.Generator:
     """A NumPy generator seeded from torch's: NumPy draws a few slots of many without shuffling them all."""
     return np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from avalanche_nice.baselines.attention import Attention, discrepancy, gates_of, route
+from avalanche_nice.baselines.attention import GatedModel, discrepancy
 from avalanche_nice.baselines.memory import reservoir_slots
-from avalanche_nice.baselines.network import Passes, bytes_of, find_head, intercepting
+from avalanche_nice.baselines.network import bytes_of, find_head
 from avalanche_nice.baselines.replay import ReplayStrategy
+from avalanche_nice.baselines.rollback import Rollback
 from avalanche_nice.baselines.settings import require_non_negative
 from avalanche_nice.training.checks import evaluating, require_at_least
 
@@ -94,6 +95,10 @@ class TAMiL(ReplayStrategy):
         if self._rng.random() < TEACHER_UPDATE_RATE:
             self._move_teacher(min(1 - 1 / (self._steps + 1), TEACHER_DECAY))
 
+    def stop_training(self) -> None:
+        super().stop_training()
+        self._rollback.follow(self)
+
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"offers": self._offers, "steps": self._steps, "networks": None}
         if self.student is not None and self.teacher is not None:
@@ -120,15 +125,20 @@ class TAMiL(ReplayStrategy):
             self.student.attention.load_state_dict(saved["attention"])
             self.teacher.load_state_dict(saved["teacher"])
 
+    def _before_training_iteration(self, **kwargs: Any) -> None:
+        super()._before_training_iteration(**kwargs)
+        self._rollback.note_best(self)
+
     def _start_episode(self) -> None:
         assert self.samples is not None
         self._add_module(find_head(self.model, self.samples.example))
-        assert self.teacher is not None
+        assert self.student is not None and self.teacher is not None
+        self._rollback = Rollback(self.student.attention, self.teacher)
         self.teacher.train()
 
     def _end_episode(self) -> None:
         super()._end_episode()
-        self._extra_loss = torch.zeros(())
+        self._extra_loss, self._rollback = torch.zeros(()), Rollback()
 
     def _add_module(self, head_name: str) -> None:
         if self.student is None or self.teacher is None:
@@ -171,43 +181,3 @@ class TAMiL(ReplayStrategy):
     def _move_teacher(self, decay: float) -> None:
         assert self.student is not None and self.teacher is not None
         torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), 1 - decay)
-
-
-class GatedModel(nn.Module):
-    """A model whose last linear layer reads features gated by an attention module."""
-
-    def __init__(self, model: nn.Module, head_name: str) -> None:
-        super().__init__()
-        self.model = model
-        self.attention = Attention()
-        self.head_name = head_name
-        self._passes = Passes(model)
-
-    @property
-    def head(self) -> Any:
-        return self.model.get_submodule(self.head_name)
-
-    def forward(self, x: Tensor, episodes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The logits and all gates. `episodes` names the first samples' modules; the rest are routed."""
-        seen = []
-
-        def gate(features: Tensor) -> Tensor:
-            gates = self.attention(features)
-            seen.append(gates)
-            if episodes is None:
-                return features * gates_of(gates, route(gates, features))
-            chosen, given = episodes, len(episodes)
-            if given < len(features):
-                chosen = torch.cat([episodes, route(gates[:, given:], features[given:])])
-            return features * gates_of(gates, chosen)
-
-        with intercepting(self.head, gate):
-            return self._passes(x), seen[-1]
-
-    def run_batches(self, batches: list[Tensor], episodes: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each batch's logits and the first one's gates. The first uses `episodes`; the others are routed."""
-        if self._passes.norms:
-            logits, gates = self(batches[0], episodes)
-            return [logits, *(self(batch)[0] for batch in batches[1:])], gates
-        logits, gates = self(torch.cat(batches), episodes)
-        return list(logits.split([len(batch) for batch in batches])), gates[:, : len(episodes)]

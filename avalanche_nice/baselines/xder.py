@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 from torch.nn.functional import mse_loss
 
 from avalanche_nice.baselines import xder_losses as losses
-from avalanche_nice.baselines.memory import rank_in_group
+from avalanche_nice.baselines.memory import at_most, rank_in_group
 from avalanche_nice.baselines.replay import ReplayStrategy
 from avalanche_nice.baselines.settings import require_non_negative, require_positive
 from avalanche_nice.baselines.views import random_crops
-from avalanche_nice.training.checks import check_labels, count_outputs, require_at_least
+from avalanche_nice.training.checks import check_labels, evaluating, require_at_least
 
 CONTRASTED_ENTRIES = 64
 # On a CPU, one pass over all views takes nearly twice as long as several of this size.
@@ -22,8 +23,8 @@ CPU_PASS_SIZE = 128
 class XDER(ReplayStrategy):
     """Replay of logits that are kept up to date, with the outputs of unseen classes prepared in advance.
 
-    `alpha` weighs the replay of logits and `beta` that of labels. An edit keeps new logits below `gamma`
-    times the label's. `contrastive_weight` weighs the preparation of future outputs on `n_views` results of
+    `alpha` weighs the replay of logits and `beta` that of labels. New logits that pass the label's are scaled
+    to `gamma` times it. `contrastive_weight` weighs the preparation of future outputs on `n_views` results of
     `views`, a function from a batch to a batch; 0 skips that costly pass. `margin_weight` weighs the margins.
     `past_margin` adds the margin that lifts new classes over old ones: off in Mammoth, but with a small
     memory the last episode is hardly ever predicted without it.
@@ -106,7 +107,10 @@ class XDER(ReplayStrategy):
         return sum(self._terms, self._loss_within(self._blocks.present, self.mb_output, self.mb_y))
 
     def _loss_within(self, columns: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
-        return self._criterion(outputs.index_select(1, columns), self._blocks.position[labels])
+        block = outputs.index_select(1, columns), self._blocks.position[labels]
+        if (class_weights := getattr(self._criterion, "weight", None)) is not None:
+            return functional_call(self._criterion, {"weight": class_weights[columns]}, block)
+        return self._criterion(*block)
 
     def _contrasted_views(self) -> tuple[Tensor, Tensor]:
         assert self.samples is not None
@@ -119,7 +123,7 @@ class XDER(ReplayStrategy):
         return self.views(torch.cat([x] * self.n_views)), labels.repeat(self.n_views)
 
     def _run(self, batches: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self._passes.norms:
+        if not self._passes.norms and len({x.shape[1:] for x in batches.values()}) == 1:
             x = torch.cat(list(batches.values()))
             joined = torch.cat([self.model(part) for part in x.split(CPU_PASS_SIZE if x.is_cpu else len(x))])
             return dict(zip(batches, joined.split(list(map(len, batches.values()))), strict=True))
@@ -155,7 +159,14 @@ class XDER(ReplayStrategy):
 
     def _start_episode(self) -> None:
         assert self.samples is not None
-        n_outputs = count_outputs(self.model, self.samples.example)
+        with evaluating(self.model):
+            outputs = self.model(self.samples.example.clone())
+        if (outputs.logsumexp(1).abs() < 1e-5).all():
+            raise ValueError(
+                "x-DER edits logits by their sign and size, and this model returns log-probabilities; "
+                "remove its last log_softmax."
+            )
+        n_outputs = outputs.shape[1]
         check_labels(self._planned, n_outputs)
         seen = {label for classes in self.episode_classes for label in classes}
         future = [rest for block in self.future_blocks if (rest := sorted(set(block) - seen))]
@@ -173,8 +184,9 @@ class XDER(ReplayStrategy):
         assert self.samples is not None
         memory, blocks = self.memory, self._blocks
         if len(memory):
-            quota = self.mem_size // (len(blocks.past) + len(blocks.present))
-            memory.keep((rank_in_group(memory["y"]) < quota).nonzero().flatten())
+            seen = len(blocks.past) + len(blocks.present)
+            kept = (rank_in_group(memory["y"]) < max(1, self.mem_size // seen)).nonzero().flatten()
+            memory.keep(at_most(self.mem_size * len(blocks.past) // seen, kept, self.generator))
         for slots in self._even_batches(torch.arange(len(memory), device=self.device)):
             outputs = self._passes(self._replayed(slots, augment=False), update_statistics=False)
             stored, labels = memory.take("logits", slots), memory.take("y", slots)

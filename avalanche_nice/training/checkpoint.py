@@ -24,6 +24,11 @@ FilePath = str | os.PathLike[str]
 
 def save_checkpoint(strategy: Any, path: FilePath, extra: dict[str, Any] | None = None) -> None:
     """Write all that `strategy` needs to go on, and any plain values in `extra`, replacing `path` whole."""
+    if not getattr(strategy, "has_checkpoints", True):
+        raise ValueError(
+            f"{type(strategy).__name__} has no checkpoints: its memory is a view into the episodes' "
+            "datasets, and would be lost. For the weights alone, save model.state_dict()."
+        )
     _warn_of_unsaved_plugins(strategy)
     contents = {
         "format": FORMAT,

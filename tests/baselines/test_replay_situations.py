@@ -3,9 +3,10 @@
 import pytest
 import torch
 from avalanche.benchmarks import benchmark_with_validation_stream, class_incremental_benchmark
+from avalanche.benchmarks.classic import SplitMNIST
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.models import IncrementalClassifier, SimpleMLP
-from helpers import benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
+from helpers import benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of, write_mnist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay_helpers import OURS, STOCK, Watch, build, held, mlp, stream_accuracy, trained
@@ -112,12 +113,33 @@ def test_a_float64_model_trains_with_adam_on_float32_data(method):
     assert stream_accuracy(trained(strategy, benchmark.train_stream[:2]), benchmark.test_stream[1]) > 0.9
 
 
-@pytest.mark.parametrize("method", OURS)
+@pytest.mark.parametrize("method", (*OURS, GDumb))
 def test_batch_norm_survives_a_batch_and_a_memory_of_one(method):
     benchmark = blob_benchmark(per_class=5)
     strategy = build(method, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=1, train_mb_size=9)
     trained(strategy, benchmark.train_stream).model.eval()
-    assert strategy.scores(torch.randn(3, 12)).isfinite().all()
+    assert getattr(strategy, "scores", strategy.model)(torch.randn(3, 12)).isfinite().all()
+
+
+def test_batch_norm_survives_a_draw_of_one_in_agem():
+    strategy = build(AGEM, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=3)
+    assert held(trained(strategy, blob_benchmark().train_stream)) == 3
+
+
+@pytest.mark.parametrize("method", ALL)
+def test_a_lazy_model_trains(method):
+    benchmark, model = blob_benchmark(), nn.Sequential(nn.LazyLinear(24), nn.ReLU(), nn.Linear(24, 6))
+    strategy = trained(build(method, model, train_epochs=6), benchmark.train_stream[:1])
+    assert stream_accuracy(strategy, benchmark.test_stream[0]) > 0.9
+
+
+@pytest.mark.parametrize("method", OURS)
+def test_it_learns_stock_split_mnist_with_simple_mlp(method, tmp_path):
+    write_mnist(tmp_path)
+    benchmark = SplitMNIST(5, seed=1, dataset_root=tmp_path)
+    strategy = build(method, SimpleMLP(hidden_size=64), lr=0.01, mem_size=100, train_epochs=4)
+    # Without replay, only the last fifth of the classes would be left.
+    assert stream_accuracy(trained(strategy, benchmark.train_stream), benchmark.test_stream) > 0.6
 
 
 @pytest.mark.parametrize("method", OURS)
@@ -149,7 +171,7 @@ def test_a_model_without_a_last_linear_layer_is_refused(method):
         build(method, model).train(blob_benchmark(shape=(1, 12)).train_stream[0])
 
 
-@pytest.mark.parametrize("method", OURS)
+@pytest.mark.parametrize("method", (*OURS, DER))
 def test_a_growing_classifier_is_refused(method):
     with pytest.raises(ValueError, match="one output for every class from the start"):
         build(method, IncrementalClassifier(12))
@@ -168,6 +190,8 @@ def test_a_growing_classifier_is_refused(method):
         (XDER, "future_blocks", [[2, 3], [3, 4]]),
         (TAMiL, "code_dim", 0),
         (DER, "beta", -1),
+        (DER, "batch_size_mem", 0),
+        (AGEM, "sample_size", 0),
         (GDumb, "cutmix_alpha", 0),
         (AGEM, "mem_size", 2),
     ],

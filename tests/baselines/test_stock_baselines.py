@@ -1,17 +1,20 @@
 """Each way in which Avalanche's defaults would weaken a baseline or give it more memory."""
 
 import copy
+import gc
 
 import avalanche.training as stock
 import numpy as np
 import pytest
 import torch
 from avalanche.training.losses import ICaRLLossPlugin
+from avalanche.training.plugins import EarlyStoppingPlugin
 from helpers import blob_benchmark, same_weights, tensors_of
-from replay_helpers import STOCK, Watch, build, held, inputs_seen_by, mlp, trained
+from replay_helpers import STOCK, Watch, build, held, inputs_seen_by, mlp, stream_accuracy, stream_of, trained
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize
 
+from avalanche_nice import save_checkpoint
 from avalanche_nice.baselines import AGEM, DER, ER, GDumb, ICaRL, Naive
 from avalanche_nice.baselines.agem import project
 from avalanche_nice.baselines.gdumb import cutmix, restarting_rate
@@ -63,18 +66,44 @@ def test_every_step_replays_a_full_draw_even_from_less_than_a_batch(method, mem_
     assert watch.seen[10:] == [replayed] * 10
 
 
-def test_der_replays_the_stored_logits_and_no_labels():
-    stream = blob_benchmark().train_stream
-    strategy = trained(build(DER, mem_size=10), stream[:1])
+@pytest.mark.parametrize("settings", [{}, {"criterion": nn.CrossEntropyLoss(label_smoothing=0.3)}])
+def test_der_replays_the_stored_logits_and_no_labels(settings):
+    stream, criterion = blob_benchmark().train_stream, settings.get("criterion", cross_entropy)
+    strategy = trained(build(DER, mem_size=10, **settings), stream[:1])
     teacher = copy.deepcopy(strategy.model)
 
     def loss_error(s):
         replay = mse_loss(s.mb_output[:10], teacher(s.mb_x[:10]))
-        return (s.loss - cross_entropy(s.mb_output[10:], s.mb_y[10:]) - 0.2 * replay).abs().item()
+        return (s.loss - criterion(s.mb_output[10:], s.mb_y[10:]) - 0.2 * replay).abs().item()
 
     strategy.plugins.append(watch := Watch("before_backward", loss_error))
     strategy.train(stream[1])
     assert max(watch.seen) < 1e-5
+
+
+def test_der_keeps_the_logits_of_its_entries_alone():
+    strategy = trained(build(DER, mlp(37), mem_size=6), blob_benchmark().train_stream)
+    gc.collect()
+    rows = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == (37,)]
+    # Beside the six entries, only the gradient and the momentum of the head's bias have this shape.
+    assert held(strategy) == 6 <= sum(row.untyped_storage().nbytes() for row in rows) / (4 * 37) <= 8
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "sizes"), [(DER, "batch_size_mem", [20]), (AGEM, "sample_size", [4, 16])]
+)
+def test_avalanches_keyword_for_the_size_of_a_draw_takes_effect(method, setting, sizes):
+    stream, strategy = blob_benchmark().train_stream, build(method, **{setting: 4})
+    seen = inputs_seen_by(trained(strategy, stream[:1]).model)
+    strategy.train(stream[1])
+    assert [len(x) for x in seen] == sizes * 10
+
+
+@pytest.mark.parametrize("method", STOCK)
+def test_a_checkpoint_that_would_lose_the_memory_is_refused(method, tmp_path):
+    with pytest.raises(ValueError, match="has no checkpoints"):
+        save_checkpoint(trained(build(method), blob_benchmark().train_stream[:1]), tmp_path / "saved.pt")
+    assert not list(tmp_path.iterdir())
 
 
 def test_agem_shares_the_total_memory_and_refuses_an_extra_episode():
@@ -129,11 +158,14 @@ def test_gdumb_mixes_half_of_the_batches_and_blends_their_losses():
         donors, share = s._mix or (s.mb_y, 1)
         targets = share * torch.eye(6)[s.mb_y] + (1 - share) * torch.eye(6)[donors]
         assert s.loss.item() == pytest.approx(cross_entropy(s.mb_output, targets).item(), abs=1e-5)
+        # Every pixel holds its image's label.
+        torch.testing.assert_close(s.mb_x.mean((1, 2, 3)), targets[:, 1])
         return s._mix is not None
 
     watch = Watch("before_backward", look)
     strategy = build(GDumb, mlp(6, 36), cutmix_alpha=1.0, train_epochs=100, plugins=[watch])
-    strategy.train(blob_benchmark(shape=(1, 6, 6)).train_stream[0])
+    labels = [0, 1] * 20
+    strategy.train(stream_of([[[[label] * 6] * 6] for label in labels], labels, [(0, 1)])[0])
     assert np.mean(watch.seen) == pytest.approx(0.5, abs=0.1)
     with pytest.raises(ValueError, match="cutmix_alpha=None"):
         build(GDumb, cutmix_alpha=1.0).train(blob_benchmark().train_stream[0])
@@ -155,6 +187,24 @@ def test_herding_is_the_papers_greedy_choice_and_fills_a_large_quota():
     for count in range(20):
         gaps = (features.mean(0) - (features[chosen[:count]].sum(0) + features) / (count + 1)).norm(dim=1)
         assert gaps.index_fill(0, chosen[:count], 9).argmin() == chosen[count]
+
+
+def test_icarl_keeps_the_herded_rows():
+    experience, model = blob_benchmark().train_stream[0], mlp()
+    strategy, (x, y) = trained(build(ICaRL, model, mem_size=6), [experience]), tensors_of(experience)
+    expected = [x[y == label][herd(normalize(model[:-1](x[y == label])).detach(), 3)] for label in (0, 1)]
+    assert torch.equal(torch.stack([item[0] for item in strategy.buffer]), torch.cat(expected))
+
+
+@pytest.mark.parametrize("peval_mode", ["epoch", "iteration"])
+def test_icarl_scores_new_classes_in_mid_episode_so_that_early_stopping_can_judge(peval_mode):
+    benchmark, stopper = blob_benchmark(), EarlyStoppingPlugin(2, "test_stream", peval_mode=peval_mode)
+    strategy = build(ICaRL, train_epochs=6, eval_every=1, peval_mode=peval_mode, plugins=[stopper])
+    for experience, validation in zip(benchmark.train_stream, benchmark.test_stream, strict=True):
+        with pytest.warns(UserWarning, match="not computed yet"):
+            strategy.train(experience, eval_streams=[[validation]])
+        assert stopper.best_val > 0.9
+    assert stream_accuracy(strategy, benchmark.test_stream) > 0.9
 
 
 def test_icarl_distils_from_a_teacher_in_eval_mode_with_avalanches_loss():

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from avalanche.training.plugins import EarlyStoppingPlugin
 from helpers import blob_benchmark, tensors_of
 from replay_helpers import Watch, build, identity, mlp, stream_of, trained
 from torch import nn
@@ -71,6 +72,27 @@ def test_the_teacher_is_a_running_mean_of_the_student(monkeypatch):
     start = strategy.model[1].weight.detach().clone()
     strategy.train(blob_benchmark().train_stream[0])
     torch.testing.assert_close(strategy.teacher.model[1].weight, torch.stack([start, *watch.seen]).mean(0))
+
+
+def test_the_teacher_moves_in_one_step_of_twenty_and_gathers_its_own_statistics():
+    watch = Watch("after_update", lambda strategy: strategy.teacher.model[1].weight.sum().item())
+    strategy = build(TAMiL, mlp(6, 12, nn.BatchNorm1d(24)), train_epochs=80, plugins=[watch])
+    strategy.train(blob_benchmark().train_stream[0])
+    assert len(set(watch.seen)) == pytest.approx(400 / 20, abs=10)
+    assert strategy.teacher.model[2].num_batches_tracked == 399
+
+
+@pytest.mark.filterwarnings("ignore:Metric Top1_Acc_Stream")
+@pytest.mark.parametrize("use_teacher", [False, True])
+def test_early_stopping_takes_the_modules_and_the_teacher_back_too(use_teacher, monkeypatch):
+    monkeypatch.setattr(tamil, "TEACHER_UPDATE_RATE", 1)
+    benchmark, stopper = blob_benchmark(), EarlyStoppingPlugin(3, "test_stream")
+    x, _ = tensors_of(benchmark.test_stream[0])
+    watch = Watch("before_training_epoch", lambda strategy: strategy.scores(x))
+    strategy = build(TAMiL, train_epochs=20, eval_every=1, use_teacher=use_teacher, plugins=[watch, stopper])
+    strategy.train(benchmark.train_stream[0], eval_streams=[benchmark.test_stream[:1]])
+    assert not torch.equal(watch.seen[-1], watch.seen[stopper.best_step])
+    assert torch.equal(strategy.scores(x), watch.seen[stopper.best_step])
 
 
 def test_replay_begins_at_the_second_step_and_earlier_modules_keep_learning():

@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 from helpers import blob_benchmark
-from replay_helpers import Watch, build, identity, mlp, stream_of, trained
+from replay_helpers import Watch, build, identity, inputs_seen_by, mlp, stream_of, trained
 from torch import nn
+from torchvision.transforms import RandomCrop
 
 from avalanche_nice.baselines import XDER, ColourViews
 from avalanche_nice.baselines import xder_losses as losses
@@ -101,6 +102,53 @@ def test_old_classes_are_cut_to_a_share_and_new_ones_take_the_free_slots():
     logits, labels = strategy.memory["logits"][12:], strategy.memory["y"][12:]
     own = logits.gather(1, labels.view(-1, 1)).flatten()
     assert (own > 0).all() and (logits[:, :4].amax(1) <= own).all()
+
+
+def test_with_more_classes_than_slots_old_classes_keep_their_share():
+    labels = trained(build(XDER, mem_size=5), blob_benchmark().train_stream).memory["y"]
+    assert len(labels.unique()) == 5 and (labels < 4).sum() == 3
+
+
+def test_an_episodes_end_edits_every_old_entry():
+    stream, watch = (
+        blob_benchmark().train_stream,
+        Watch("after_training_epoch", lambda s: s.memory.state_dict()),
+    )
+    strategy = trained(build(XDER, mem_size=8, plugins=[watch]), stream[:2])
+    x, y, stored = (strategy.memory[name][:4] for name in ("x", "y", "logits"))
+    ceilings = stored.gather(1, y.view(-1, 1))
+    torch.testing.assert_close(
+        stored[:, 2:], losses.shrink(strategy.model(x)[:, 2:].detach(), ceilings, 0.85)
+    )
+    assert not (stored[:, None] == watch.seen[-1]["logits"]).all(2).any()
+
+
+def test_the_pass_that_updates_batch_norm_holds_old_and_new_classes_in_proportion():
+    stream, model = blob_benchmark().train_stream, mlp(6, 12, nn.BatchNorm1d(24))
+    strategy = trained(build(XDER, model), stream[:2])
+    seen = inputs_seen_by(model)
+    strategy.train(stream[2])
+    # Two old episodes and a new one: 16 entries and 8 of the batch's samples.
+    assert [len(x) for x in seen[:3]] == [16, 24, 16] and torch.equal(seen[1][16:], seen[0][:8])
+
+
+def test_class_weights_follow_their_columns():
+    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 1, 1, 0, 1, 1]))
+    # Only the first stream row counts: log(1 + exp(-1)) replaces the mean of both rows.
+    assert worked_step(criterion=criterion)[0] == pytest.approx(0.940715 - 0.393669 + 0.313262, abs=1e-5)
+
+
+def test_training_crops_may_be_smaller_than_the_stored_images():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 6))
+    benchmark = blob_benchmark(shape=(1, 6, 6), per_class=8, train_transform=RandomCrop(4))
+    assert trained(build(XDER, model), benchmark.train_stream).memory["x"].shape == (20, 1, 6, 6)
+
+
+def test_log_probabilities_are_refused_before_training():
+    strategy = build(XDER, nn.Sequential(mlp(), nn.LogSoftmax(1)))
+    with pytest.raises(ValueError, match="remove its last log_softmax"):
+        strategy.train(blob_benchmark().train_stream[0])
+    assert strategy.episode_classes == []
 
 
 def test_one_pass_in_each_step_updates_batch_norm():

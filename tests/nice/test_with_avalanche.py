@@ -1,5 +1,4 @@
 import copy
-import struct
 import warnings
 
 import pytest
@@ -20,27 +19,13 @@ from helpers import (
     same_weights,
     tensors_of,
     train_checking_old_logits,
+    write_mnist,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from avalanche_nice import NICE, SleepPlugin
 from avalanche_nice.nice.compact import MatureActivations
-
-
-def write_mnist(root):
-    """Files in MNIST's layout; digit k is a bright band at row 2k."""
-    folder = root / "MNIST" / "raw"
-    folder.mkdir(parents=True)
-    for prefix, count in (("train", 600), ("t10k", 100)):
-        labels = torch.arange(count) % 10
-        images = torch.randint(60, (count, 28, 28), dtype=torch.uint8)
-        images[torch.arange(count), 2 * labels + 4] = 255
-        header = struct.pack(">4i", 2051, count, 28, 28)
-        (folder / f"{prefix}-images-idx3-ubyte").write_bytes(header + images.numpy().tobytes())
-        (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(
-            struct.pack(">2i", 2049, count) + bytes(labels.tolist())
-        )
 
 
 def test_a_first_try_with_stock_avalanche_parts(tmp_path):
