@@ -10,46 +10,7 @@ from torch import Tensor, fx, nn
 from avalanche_nice.neurons.catalogue import short_name
 from avalanche_nice.neurons.graph import NeuronGraph
 from avalanche_nice.neurons.operations import Operation, Source
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """`small` stands for some rows and columns of `full`; None means all of them."""
-
-    full: Tensor
-    small: Tensor
-    rows: Tensor | None
-    columns: Tensor | None
-
-    def read(self) -> None:
-        block = self.full if self.rows is None else self.full.index_select(0, self.rows)
-        self.small.copy_(block if self.columns is None else block.index_select(1, self.columns))
-
-    def write_back(self) -> None:
-        block = self.small
-        if self.columns is not None:
-            whole_rows = self.full if self.rows is None else self.full.index_select(0, self.rows)
-            block = whole_rows.index_copy_(1, self.columns, block)
-        if self.rows is None:
-            self.full.copy_(block)
-        else:
-            self.full.index_copy_(0, self.rows, block)
-
-
-@dataclass(frozen=True, eq=False)
-class SparsePiece:
-    """`small[small_place]` stands for `full[place]`."""
-
-    full: Tensor
-    small: Tensor
-    place: tuple[Tensor, ...]
-    small_place: tuple[Tensor, ...]
-
-    def read(self) -> None:
-        self.small[self.small_place] = self.full[self.place]
-
-    def write_back(self) -> None:
-        self.full[self.place] = self.small[self.small_place]
+from avalanche_nice.neurons.pieces import Piece, SparsePiece
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """Neuron aging: lines 1-8, 12 and 13 of NICE's Algorithm 1, as a plugin."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from avalanche.training.plugins import CWRStarPlugin
 from torch import Tensor
 
 from avalanche_nice.nice import ages as rule
+from avalanche_nice.nice import health
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.growing import Growth
 from avalanche_nice.nice.masked import MaskedStep
@@ -111,7 +111,7 @@ class AgingPlugin(SupervisedPlugin):
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         network = self.open_episode(strategy, strategy.adapted_dataset, getattr(strategy, "samples", None))
         self._begin_phase(strategy, rule.recruit(network.graph, network.ages, self.classes))
-        self._warn_of_used_up_layers(network)
+        health.warn_of_used_up_layers(network, len(self.finished) + 1)
 
     def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.follow_changes(strategy)
@@ -145,6 +145,8 @@ class AgingPlugin(SupervisedPlugin):
         # An episode that ended in phase 1 would take the whole network.
         if len(self._phases) == 1:
             self._select(strategy)
+        assert self.data is not None
+        health.warn_if_nothing_was_learned(self.data, self.classes, len(self.finished) + 1)
         self._close_episode(strategy)
 
     def adopt(self, strategy: Any, dataset: Any) -> None:
@@ -264,21 +266,6 @@ class AgingPlugin(SupervisedPlugin):
             scores = activation_scores(self.data)
             self._begin_phase(
                 strategy, rule.select(network.graph, network.ages, scores, self.activation_fraction)
-            )
-
-    def _warn_of_used_up_layers(self, network: AgedNetwork) -> None:
-        episode = len(self.finished) + 1
-        used_up = [
-            layer.name
-            for layer in network.layers(len(self.finished))
-            if layer.role == "hidden" and layer.episodes.max() == episode - 1
-        ]
-        if used_up:
-            warnings.warn(
-                f"NICE has no spare neurons left in {', '.join(used_up)}, so from episode {episode} on it "
-                "learns no new features there. Raise max_growth, use a wider model, or lower "
-                "activation_fraction.",
-                stacklevel=2,
             )
 
 
