@@ -1,5 +1,6 @@
 """Continual learning strategies for Avalanche."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
+
+# oneDNN compiles a CPU convolution for each shape, and keeps 1,024. NICE's step on a deep network cycles
+# through more, and would compile all of them again every time. The setting is read at the first convolution.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
 
 __all__ = [
     "FDR",
