@@ -18,11 +18,6 @@ LABEL_BYTES = 8
 class Baseline(Guarded):
     """Mix into one of Avalanche's strategies, ahead of it."""
 
-    @property
-    def memory_bytes(self) -> int:
-        """The size of all that is kept about past data."""
-        return 0
-
     def _replace_plugin(self, kind: type, plugin: Any) -> None:
         """Put `plugin` in the place of the one that Avalanche's constructor added after the user's."""
         index = max(index for index, each in enumerate(self.plugins) if isinstance(each, kind))
@@ -47,9 +42,8 @@ class ReplayBaseline(Baseline):
     @property
     def memory_bytes(self) -> int:
         buffer = self.buffer
-        if len(buffer) == 0:
-            return 0
-        return len(buffer) * ((self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES)
+        entry_bytes = (self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES if len(buffer) else 0
+        return super().memory_bytes + len(buffer) * entry_bytes
 
     def _draw_size(self, **setting: int | None) -> int:
         """The one setting given, which is as large as a stream batch by default."""

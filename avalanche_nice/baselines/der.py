@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines.baseline import ReplayBaseline
-from avalanche_nice.baselines.network import require_all_outputs
 from avalanche_nice.baselines.settings import require_non_negative
 from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import evaluating
@@ -33,7 +32,6 @@ class DER(ReplayBaseline, stock.DER):
         self._set_budget(mem_size, sample_bytes)
         require_non_negative(alpha=alpha, beta=beta)
         super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **kwargs)
-        require_all_outputs(self)
         self._full_draw = self._draw_size(batch_size_mem=batch_size_mem)
         self._has_own_criterion = "criterion" in kwargs
         self.storage_policy = _BufferWithLogits(mem_size)
@@ -49,6 +47,15 @@ class DER(ReplayBaseline, stock.DER):
     def _stored_logits(self) -> Tensor:
         logits = self.buffer.logits
         return torch.stack([logits[slot] for slot in range(len(logits))])
+
+    def _count_outputs(self, example: Tensor) -> int:
+        n_outputs = super()._count_outputs(example)
+        if len(self.buffer) and n_outputs != (stored := len(self.buffer.logits[0])):
+            raise ValueError(
+                f"DER needs one output for every class from the start, and the model grew from {stored} to "
+                f"{n_outputs}; replace its growing classifier with a torch.nn.Linear."
+            )
+        return n_outputs
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         super()._before_training_exp(**kwargs)

@@ -27,6 +27,8 @@ class GDumb(ReplayBaseline, stock.GDumb):
     (a tenth of it by default). `cutmix_alpha` turns CutMix on; the paper uses 1.0 for colour images.
     """
 
+    _row_name = "Memory entry"
+
     def __init__(
         self,
         *,

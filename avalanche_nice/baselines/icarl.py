@@ -57,7 +57,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         self._nearest_mean.normalize = False
         self._exemplars, self._criterion = _Exemplars(), _Distillation()
         # Avalanche's constructor has no `peval_mode`.
-        self._replace_plugin(PeriodicEval, PeriodicEval(eval_every, peval_mode))
+        self._periodic_eval = PeriodicEval(eval_every, peval_mode)
+        self._replace_plugin(PeriodicEval, self._periodic_eval)
         self._replace_plugin(_ICaRLPlugin, self._exemplars)
         self._replace_plugin(ICaRLLossPlugin, self._criterion)
 
@@ -68,13 +69,20 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     @property
     def memory_bytes(self) -> int:
         if self._criterion.old_model is None:
-            return 0
+            return super().memory_bytes
         means = self._nearest_mean.class_means
         return (
             super().memory_bytes
             + bytes_of(self._criterion.old_model)
             + len(self._exemplars.by_class) * means[0].nbytes
         )
+
+    def train(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return super().train(*args, **kwargs)
+        except BaseException:
+            self._exemplars.abandon_episode(self)
+            raise
 
     def forward(self) -> Tensor:
         outputs = self.model(self.mb_x)
@@ -84,6 +92,11 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         return outputs.masked_fill(
             (self._nearest_mean.class_means == 0).all(1).to(outputs.device), _UNSEEN_SCORE
         )
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        # The last score must come from the exemplars' means, even if the last epoch was scored.
+        self._periodic_eval.do_final = self._periodic_eval.eval_every > -1
+        super()._after_training_exp(**kwargs)
 
     def _count_outputs(self, example: Tensor) -> int:
         n_outputs = checks.count_outputs(self._body.model, example)
@@ -144,6 +157,11 @@ class _Exemplars(SupervisedPlugin):
         self._learning = strategy.experience.dataset
         if self.by_class:
             strategy.adapted_dataset = strategy.adapted_dataset.concat(strategy.buffer.train())
+
+    def abandon_episode(self, strategy: Any) -> None:
+        if self._learning is not None and self.by_class:
+            _set_means(strategy, strategy.buffer)
+        self._learning = None
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         # In mid-episode the new classes have no exemplars yet, so all their samples stand in.

@@ -113,8 +113,6 @@ def rank_in_group(groups: Tensor) -> Tensor:
 
 def at_most(count: int, slots: Tensor, generator: torch.Generator) -> Tensor:
     """A random `count` of the slots, in order: with more groups than room, some lose their only entry."""
-    if len(slots) <= count:
-        return slots
     return slots.cpu()[torch.randperm(len(slots), generator=generator)[:count].sort().values]
 
 

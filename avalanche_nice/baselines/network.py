@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from avalanche.models import DynamicModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -31,14 +29,6 @@ class Passes:
         finally:
             for norm in changed:
                 setattr(norm, switch, True)
-
-
-def require_all_outputs(strategy: Any) -> None:
-    if any(isinstance(module, DynamicModule) for module in strategy.model.modules()):
-        raise ValueError(
-            f"{type(strategy).__name__} needs one output for every class from the start; replace the "
-            "model's growing or multi-head classifier with a torch.nn.Linear."
-        )
 
 
 def find_head(model: nn.Module, example: Tensor) -> str:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from avalanche.models import DynamicModule
 from torch import Tensor
 
 from avalanche_nice.baselines.augmentation import RawInputs
 from avalanche_nice.baselines.memory import Memory, draws, host_rng
-from avalanche_nice.baselines.network import Passes, require_all_outputs
+from avalanche_nice.baselines.network import Passes
 from avalanche_nice.baselines.settings import check_memory_settings
 from avalanche_nice.training.batches import Batches
 from avalanche_nice.training.checks import require_at_least
@@ -40,7 +41,11 @@ class ReplayStrategy(Strategy):
         self.batch_size_mem = self.train_mb_size if batch_size_mem is None else batch_size_mem
         check_memory_settings(mem_size, sample_bytes)
         require_at_least(1, batch_size_mem=self.batch_size_mem)
-        require_all_outputs(self)
+        if any(isinstance(module, DynamicModule) for module in self.model.modules()):
+            raise ValueError(
+                f"{type(self).__name__} needs one output for every class from the start; replace the "
+                "model's growing or multi-head classifier with a torch.nn.Linear."
+            )
         self.mem_size = mem_size
         self.sample_bytes = sample_bytes
         self.memory = Memory(mem_size, self.device)

@@ -108,7 +108,8 @@ class XDER(ReplayStrategy):
 
     def _loss_within(self, columns: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
         block = outputs.index_select(1, columns), self._blocks.position[labels]
-        if (class_weights := getattr(self._criterion, "weight", None)) is not None:
+        class_weights = getattr(self._criterion, "weight", None)
+        if isinstance(class_weights, Tensor) and class_weights.shape == outputs.shape[1:]:
             return functional_call(self._criterion, {"weight": class_weights[columns]}, block)
         return self._criterion(*block)
 
@@ -186,7 +187,8 @@ class XDER(ReplayStrategy):
         if len(memory):
             seen = len(blocks.past) + len(blocks.present)
             kept = (rank_in_group(memory["y"]) < max(1, self.mem_size // seen)).nonzero().flatten()
-            memory.keep(at_most(self.mem_size * len(blocks.past) // seen, kept, self.generator))
+            room = self.mem_size * len(blocks.past) // seen
+            memory.keep(kept if len(kept) <= room else at_most(room, kept, self.generator))
         for slots in self._even_batches(torch.arange(len(memory), device=self.device)):
             outputs = self._passes(self._replayed(slots, augment=False), update_statistics=False)
             stored, labels = memory.take("logits", slots), memory.take("y", slots)

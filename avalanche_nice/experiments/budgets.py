@@ -24,6 +24,7 @@ def memory_keywords(
         keywords["memory_per_class"] = _patterns(budget, own.get("memory_per_class", memory_per_class))
     if "mem_size" in own:
         keywords["mem_size"] = round(budget * own["mem_size"])
+        _check_room(strategy, budget, keywords["mem_size"], own["mem_size"], stream)
     elif "mem_size" in accepted:
         keywords["mem_size"] = _inputs(strategy, budget, memory_per_class, model, stream)
     return keywords
@@ -49,18 +50,21 @@ def _inputs(strategy: str, budget: float, memory_per_class: int, model: nn.Modul
         raise ValueError(f"Set mem_size for {strategy}, since NICE's memory is unknown: {error}") from error
     n_classes, sample_bytes = len(stream.class_names), stream.input_format.sample_bytes
     count = equal_memory(budget * memory_per_class, n_classes, n_neurons, sample_bytes)
-    holds = f"Budget x{budget:g} holds {count} input(s)"
-    needs = {"icarl": (n_classes, "class"), "agem": (len(stream.episodes), "episode")}
-    needed, unit = needs.get(strategy, (1, ""))
-    if count < needed:
-        enough = math.ceil(10 * needed * sample_bytes * 8 / (memory_per_class * n_classes * n_neurons)) / 10
-        raise ValueError(
-            f"{holds}, and {strategy} needs {needed}, one for each {unit}. Use --budgets {enough:g} or more, "
-            f"or leave {strategy} out."
-        )
+    _check_room(strategy, budget, count, memory_per_class * n_classes * n_neurons / 8 / sample_bytes, stream)
     if count < n_classes:
         warnings.warn(
-            f"{holds}, fewer than one a class. To give replay more, raise --budgets or memory_per_class.",
+            f"Budget x{budget:g} holds {count} input(s), fewer than one a class. To give replay more, raise "
+            "--budgets or memory_per_class.",
             stacklevel=1,
         )
     return count
+
+
+def _check_room(strategy: str, budget: float, count: int, at_x1: float, stream: Stream) -> None:
+    needs = {"icarl": (len(stream.class_names), "class"), "agem": (len(stream.episodes), "episode")}
+    needed, unit = needs.get(strategy, (0, ""))
+    if at_x1 > 0 and count < needed:
+        raise ValueError(
+            f"Budget x{budget:g} holds {count} input(s), and {strategy} needs {needed}, one for each {unit}. "
+            f"Use --budgets {math.ceil(10 * needed / at_x1) / 10:g} or more, or leave {strategy} out."
+        )

@@ -27,7 +27,7 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), changes: Mappin
 def parse_override(text: str) -> dict[str, Any]:
     """`a.b=1` as {"a": {"b": 1}}."""
     key, equals, value = text.partition("=")
-    if not equals or not key:
+    if not equals or not all(key.strip().split(".")):
         raise ValueError(f"Cannot read the setting {text!r}; write KEY=VALUE, such as data.episodes=5.")
     # As YAML, a lone comma or bar would be punctuation.
     return nested(

@@ -22,6 +22,7 @@ class Guarded(CachedBatches):
     optimizer: torch.optim.Optimizer
     plugins: Any
 
+    _row_name = "Sample"
     _after_non_finite = "Check the inputs for NaNs, or lower the learning rate."
 
     def __init__(
@@ -40,6 +41,11 @@ class Guarded(CachedBatches):
         super().__init__(plugins=list(plugins or ()), **sizes, **kwargs)  # type: ignore[call-arg]
         checks.check_model(self.model)
 
+    @property
+    def memory_bytes(self) -> int:
+        """The size of all that is kept about past data."""
+        return sum(getattr(plugin, "memory_bytes", 0) for plugin in self.plugins)
+
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
         self._episode_index = self._count_finished_episodes()
@@ -48,7 +54,7 @@ class Guarded(CachedBatches):
         checks.check_labels(samples.labels.unique().tolist(), self._count_outputs(samples.example))
         if samples.columns is not None and not checks.all_finite(samples.columns[:1]):
             row = int((~samples.columns[0].isfinite()).nonzero()[0, 0])
-            raise self._non_finite(f"Sample {row} holds a NaN or an infinity")
+            raise self._non_finite(f"{self._row_name} {row} holds a NaN or an infinity")
 
     def _count_finished_episodes(self) -> int:
         return self.clock.train_exp_counter

@@ -61,11 +61,6 @@ class Strategy(Guarded, SupervisedTemplate):
         self.samples: Samples | None = None
         self._episode_start: dict[str, Any] | None = None
 
-    @property
-    def memory_bytes(self) -> int:
-        """The size of all that is kept about past data."""
-        return sum(getattr(plugin, "memory_bytes", 0) for plugin in self.plugins)
-
     def scores(self, x: Tensor) -> Tensor:
         """One score for each class, for a batch on the device; the largest is the prediction."""
         return self.model(x)

@@ -113,17 +113,18 @@ def test_a_float64_model_trains_with_adam_on_float32_data(method):
     assert stream_accuracy(trained(strategy, benchmark.train_stream[:2]), benchmark.test_stream[1]) > 0.9
 
 
-@pytest.mark.parametrize("method", (*OURS, GDumb))
+@pytest.mark.parametrize("method", OURS)
 def test_batch_norm_survives_a_batch_and_a_memory_of_one(method):
     benchmark = blob_benchmark(per_class=5)
     strategy = build(method, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=1, train_mb_size=9)
     trained(strategy, benchmark.train_stream).model.eval()
-    assert getattr(strategy, "scores", strategy.model)(torch.randn(3, 12)).isfinite().all()
+    assert strategy.scores(torch.randn(3, 12)).isfinite().all()
 
 
-def test_batch_norm_survives_a_draw_of_one_in_agem():
-    strategy = build(AGEM, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=3)
-    assert held(trained(strategy, blob_benchmark().train_stream)) == 3
+@pytest.mark.parametrize(("method", "mem_size"), [(AGEM, 3), (GDumb, 1)])
+def test_batch_norm_survives_a_single_stored_sample(method, mem_size):
+    strategy = build(method, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=mem_size)
+    assert held(trained(strategy, blob_benchmark().train_stream)) == mem_size
 
 
 @pytest.mark.parametrize("method", ALL)
@@ -171,10 +172,17 @@ def test_a_model_without_a_last_linear_layer_is_refused(method):
         build(method, model).train(blob_benchmark(shape=(1, 12)).train_stream[0])
 
 
-@pytest.mark.parametrize("method", (*OURS, DER))
+@pytest.mark.parametrize("method", OURS)
 def test_a_growing_classifier_is_refused(method):
     with pytest.raises(ValueError, match="one output for every class from the start"):
         build(method, IncrementalClassifier(12))
+
+
+def test_der_refuses_a_classifier_once_it_grows():
+    stream = blob_benchmark().train_stream
+    assert held(trained(build(DER, IncrementalClassifier(12, 6, masking=False)), stream)) == 20
+    with pytest.raises(ValueError, match="grew from 2 to 4"):
+        trained(build(DER, IncrementalClassifier(12)), stream)
 
 
 @pytest.mark.parametrize(

@@ -207,6 +207,18 @@ def test_icarl_scores_new_classes_in_mid_episode_so_that_early_stopping_can_judg
     assert stream_accuracy(strategy, benchmark.test_stream) > 0.9
 
 
+def test_icarl_scores_with_its_exemplars_after_an_episode_ends_or_is_refused():
+    benchmark, watch = blob_benchmark(), Watch("after_eval_forward", lambda strategy: strategy.mb_output)
+    strategy, first = build(ICaRL, eval_every=1, plugins=[watch]), benchmark.test_stream[0]
+    strategy.train(benchmark.train_stream[0], eval_streams=[[first]])
+    last_in_training = watch.seen[-1][:, :2]
+    with pytest.raises(ValueError, match="Label 9"):
+        strategy.train(blob_benchmark(((2, 9),)).train_stream[0], eval_streams=[[first]])
+    strategy.eval(first)
+    torch.testing.assert_close(watch.seen[-1][:, :2], last_in_training)
+    assert (watch.seen[-1][:, 2:] < -2).all()
+
+
 def test_icarl_distils_from_a_teacher_in_eval_mode_with_avalanches_loss():
     stream, model = blob_benchmark().train_stream, mlp(6, 12, nn.BatchNorm1d(24), nn.Dropout())
     strategy = trained(build(ICaRL, model), stream[:1])
@@ -237,7 +249,7 @@ def test_icarl_means_come_from_unmirrored_exemplars_and_unseen_classes_never_win
 @pytest.mark.parametrize("method", [Naive, *STOCK])
 def test_a_nan_input_is_named_before_training_and_in_eval(method):
     strategy, broken = build(method), blob_benchmark(train_transform=lambda x: x / 0)
-    with pytest.raises(ValueError, match=r"Sample 0 holds a NaN or an infinity in episode 1"):
+    with pytest.raises(ValueError, match=r"(Sample|Memory entry) 0 holds a NaN or an infinity in episode 1"):
         strategy.train(broken.train_stream[0])
     assert strategy.clock.train_iterations == 0
     strategy = trained(build(method), blob_benchmark().train_stream[:1])
@@ -248,7 +260,7 @@ def test_a_nan_input_is_named_before_training_and_in_eval(method):
 @pytest.mark.parametrize("method", [Naive, *STOCK])
 def test_a_stop_in_the_last_epoch_does_not_skip_the_next_episode(method):
     stop = Watch("after_training_epoch", lambda strategy: strategy.stop_training())
-    trained(build(method, train_epochs=1, plugins=[stop]), blob_benchmark().train_stream)
+    build(method, train_epochs=1, plugins=[stop]).train(blob_benchmark().train_stream)
     assert len(stop.seen) == 3
 
 

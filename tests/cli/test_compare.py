@@ -188,6 +188,8 @@ def test_odd_names_stay_text():
             "small.yaml --methods agem --budgets 0.05",
             "agem needs 3, one for each episode. Use --budgets 0.1 ",
         ),
+        ("small.yaml --methods icarl --budgets 0.5 --set settings.icarl.mem_size=8", "Use --budgets 0.8 "),
+        ("small.yaml --set .=1", "write KEY=VALUE"),
         ("small.yaml --device gpu", "Unknown device"),
         ("small.yaml --device cuda:99", "no device cuda:99"),
         ("nice/mnist --data-root absent", "absent does not exist"),
