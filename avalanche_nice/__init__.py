@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from avalanche_nice.sleep import Sleep, SleepPlugin, sleep_once
     from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # oneDNN compiles a CPU convolution for each shape, and keeps 1,024. NICE's step on a deep network cycles
 # through more, and would compile all of them again every time. The setting is read at the first convolution.

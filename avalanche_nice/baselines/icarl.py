@@ -43,6 +43,7 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     ) -> None:
         self._set_budget(mem_size, sample_bytes)
         checks.check_model(model)
+        self.plain_model = model
         self._body = _Body(model)
         super().__init__(
             feature_extractor=self._body,
@@ -99,8 +100,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         super()._after_training_exp(**kwargs)
 
     def _count_outputs(self, example: Tensor) -> int:
-        n_outputs = checks.count_outputs(self._body.model, example)
-        self._body.head_name = find_head(self._body.model, example)
+        n_outputs = checks.count_outputs(self.plain_model, example)
+        self._body.head_name = find_head(self.plain_model, example)
         return n_outputs
 
 

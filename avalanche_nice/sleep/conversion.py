@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from avalanche_nice.sleep.head import Head, find_head
-from avalanche_nice.sleep.phase import Layer, run_phase
+from avalanche_nice.sleep.layer import Layer
+from avalanche_nice.sleep.phase import run_phase
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics, Stimulus
 from avalanche_nice.training.batches import dtype_of
@@ -60,7 +61,12 @@ def sleep_once(
     require_at_least(1, batch_size=batch_size)
     if isinstance(data, Tensor | np.ndarray):
         data = torch.utils.data.TensorDataset(
-            torch.as_tensor(data), torch.zeros(len(data), dtype=torch.int64)
+            torch.as_tensor(data).detach(), torch.zeros(len(data), dtype=torch.int64)
+        )
+    elif not hasattr(data, "__getitem__"):
+        raise ValueError(
+            f"data is a {type(data).__name__}; give a tensor, an array or a dataset, such as the "
+            ".dataset of a loader or an experience."
         )
     device = next(model.parameters(), torch.empty(0)).device
     samples = Samples(data, device, dtype=dtype_of(model), cache_bytes=0)
@@ -89,7 +95,9 @@ def observe(
             if measures_peaks:
                 latest = torch.stack([activations.max() for activations in head.activations(features)])
                 peaks = torch.maximum(peaks, latest.cpu())
-    return Observation(np.concatenate(probe), peaks.tolist())
+    observation = Observation(np.concatenate(probe), peaks.tolist())
+    statistics.lower_floor(observation.probe)
+    return observation
 
 
 def sleep_head(

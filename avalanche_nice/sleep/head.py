@@ -63,6 +63,10 @@ def find_head(model: nn.Module, example: Tensor, names: Sequence[str] | None = N
     example = example[torch.arange(32) % len(example)]
     with preserved_randomness():
         count_outputs(model, example[:2])
+        if not names and len(chosen) < len(linear):
+            _check_frozen_layers_come_first(
+                [call.name for call in _calls_with_noise(model, example, linear)[0]], chosen
+            )
         calls, output = _calls_with_noise(model, example, chosen)
     if unused := [name for name in names or () if name not in [call.name for call in calls]]:
         raise ValueError(f"layers names {unused[0]!r}, which the model does not call in eval mode.")
@@ -96,6 +100,15 @@ class _Call(NamedTuple):
 
 def _is_trainable(layer: nn.Module) -> bool:
     return all(weight.requires_grad for weight in layer.parameters())
+
+
+def _check_frozen_layers_come_first(order: list[str], trainable: dict[str, nn.Linear]) -> None:
+    for earlier, name in reversed(list(pairwise(order))):
+        if earlier in trainable and name not in trainable:
+            raise ValueError(
+                f"Layer {name!r} is frozen, wholly or in part, and follows the trainable {earlier!r}. "
+                "The layers that sleep must reach the output: unfreeze it, or name them in layers=[...]."
+            )
 
 
 def _calls_with_noise(

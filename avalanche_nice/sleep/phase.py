@@ -1,12 +1,13 @@
 """One sleep phase of a chain of layers, on NumPy arrays."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 
 from avalanche_nice.sleep.kernel import SpikingLayer
+from avalanche_nice.sleep.layer import Layer, keep_activity
 from avalanche_nice.sleep.rules import CALIBRATION_STEPS, SILENT, Calibration, published_rules
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import Stimulus
@@ -15,15 +16,6 @@ from avalanche_nice.sleep.stimulus import Stimulus
 ROUNDS = 4
 # Time passes in stretches of at most this many steps x neurons, so a longer phase needs no more memory.
 STRETCH_CELLS = 2**23
-
-
-@dataclass
-class Layer:
-    """A linear layer in float32. The next one reads `gain * relu(weights @ x + bias)`."""
-
-    weights: np.ndarray
-    bias: np.ndarray | None = None
-    gain: float = 1.0
 
 
 def run_phase(
@@ -43,11 +35,14 @@ def run_phase(
     """
     values = settings.per_layer(len(layers))
     first = layers[0]
-    # The network is rewritten to read x - floor, which is never negative; its first bias takes the rest.
+    # The network is rewritten to read x - floor, which is seldom negative; its first bias takes the rest.
     offset = _times(first.weights, stimulus.floor)
     biases = [np.zeros(len(layer.weights)) + (0 if layer.bias is None else layer.bias) for layer in layers]
     biases[0] += offset
-    probe = probe - stimulus.floor
+    kept_shares = [value.get("kept_activity", 0) for value in values]
+    awake = [
+        copy.deepcopy(layer) if share else layer for layer, share in zip(layers, kept_shares, strict=True)
+    ]
 
     spiking = [SpikingLayer(layer.weights) for layer in layers]
     if settings.is_calibrated:
@@ -64,7 +59,7 @@ def run_phase(
 
     with ThreadPoolExecutor(threads) as pool:
         for round_steps in _split(steps, -(-steps // rounds)):
-            totals = _input_totals(layers, biases, probe, stimulus)
+            totals = _input_totals(layers, biases, probe - stimulus.floor, stimulus)
             spikes_per_unit = [0.0] * len(layers)
             fired_before = spiking[-1].spike_counts.copy()
             for position, stretch in enumerate(_split(round_steps, longest)):
@@ -87,6 +82,7 @@ def run_phase(
     for layer, bias in zip(layers, biases, strict=True):
         if layer.bias is not None:
             layer.bias[:] = bias
+    keep_activity(layers, awake, probe, kept_shares)
     return [neurons.spike_counts for neurons in spiking]
 
 
@@ -103,7 +99,7 @@ def _input_totals(
     layers: Sequence[Layer], biases: Sequence[np.ndarray], probe: np.ndarray, stimulus: Stimulus
 ) -> list[float]:
     """The sum of each layer's inputs when the network is awake, on average."""
-    totals = [float((stimulus.mean - stimulus.floor).sum())]
+    totals = [float(np.maximum(stimulus.mean - stimulus.floor, 0).sum())]
     if all(layer.bias is None for layer in layers[1:]):
         return totals + [0.0] * (len(layers) - 1)
     x = probe.astype(np.float64)

@@ -1,10 +1,14 @@
 """Sleep as a plugin for any Avalanche strategy."""
 
 import copy
+import warnings
 from typing import Any
 
 import numpy as np
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
+from avalanche.training import JointTraining
+from torch import nn
 
 from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
 from avalanche_nice.sleep.head import find_head
@@ -46,9 +50,14 @@ class SleepPlugin(SupervisedPlugin):
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         """Refuse now what would fail after the awake training."""
-        head = find_head(strategy.model, _episode_samples(strategy).example, self.settings.layers)
+        if isinstance(strategy.experience, OnlineCLExperience):
+            raise ValueError(
+                "A sleep phase after every few samples of an online stream would undo what is learned; train "
+                "on whole experiences, or call sleep_once when you choose."
+            )
+        head = find_head(_model_of(strategy), _episode_samples(strategy).example, self.settings.layers)
         self.settings.per_layer(len(head.layers))
-        self._is_due(strategy.experience)
+        self._is_due(strategy)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         try:
@@ -57,6 +66,12 @@ class SleepPlugin(SupervisedPlugin):
             where = f"episode {self.episodes + 1} (experience {self.episodes})"
             raise NonFiniteError(f"{error}. It stopped in {where}.") from error
         self.episodes += 1
+        if self.when == "end" and not self.reports and _ends_its_stream(strategy.experience):
+            warnings.warn(
+                f"when='end' has not slept: the stream's last experience is learned, but only "
+                f"{self.episodes} of its {len(_whole_stream(strategy.experience))}. If no more follow, call sleep_once.",
+                stacklevel=2,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "episodes": self.episodes, "statistics": self.statistics.state_dict()}
@@ -69,9 +84,9 @@ class SleepPlugin(SupervisedPlugin):
         settings, samples, is_due = (
             self.settings,
             _episode_samples(strategy),
-            self._is_due(strategy.experience),
+            self._is_due(strategy),
         )
-        head = find_head(strategy.model, samples.example, settings.layers)
+        head = find_head(_model_of(strategy), samples.example, settings.layers)
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)
         batch_size = max(strategy.train_mb_size, strategy.eval_mb_size)
@@ -85,22 +100,36 @@ class SleepPlugin(SupervisedPlugin):
                     publish(strategy, f"Sleep/{figure}/{report.name}", getattr(report, figure), self.episodes)
         self.statistics = statistics
 
-    def _is_due(self, experience: Any) -> bool:
-        if self.when == "each":
+    def _is_due(self, strategy: Any) -> bool:
+        if self.when == "each" or isinstance(strategy, JointTraining):
             return True
         try:
-            # An experience taken from a slice of a stream names that slice as its origin.
-            part = experience.origin_stream
-            whole = part if part.benchmark is None else part.benchmark.streams[part.name]
-            return (self.episodes + 1) % len(whole) == 0
+            return (self.episodes + 1) % len(_whole_stream(strategy.experience)) == 0
         except (TypeError, AttributeError) as error:
             raise ValueError(
                 "when='end' needs a stream of known length; use when='each', or sleep_once after training."
             ) from error
 
 
+def _whole_stream(experience: Any) -> Any:
+    # An experience taken from a slice of a stream names that slice as its origin.
+    part = experience.origin_stream
+    return part if part.benchmark is None else part.benchmark.streams[part.name]
+
+
+def _ends_its_stream(experience: Any) -> bool:
+    return experience.logging().current_experience == len(_whole_stream(experience)) - 1
+
+
+def _model_of(strategy: Any) -> nn.Module:
+    """This package's iCaRL wraps the user's model."""
+    return getattr(strategy, "plain_model", strategy.model)
+
+
 def _episode_samples(strategy: Any) -> Samples:
     """The episode's own data. This package's strategies have it cached, unless a memory replaced it."""
+    if isinstance(strategy, JointTraining):
+        return samples_of(strategy, strategy.adapted_dataset, cached=False)
     cached = getattr(strategy, "samples", None)
     if isinstance(cached, Samples) and len(cached) == len(strategy.experience.dataset):
         return cached

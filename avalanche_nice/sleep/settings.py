@@ -19,6 +19,7 @@ CALIBRATED: dict[str, PerLayer] = {
     "activity": (0.17, 0.08, 0.23),
     "depression": (2.9, 1.7, 0.45),
     "potentiation": (0.12, 0.035, 0.3),
+    "kept_activity": (0.7, 0.0, 0.0),
 }
 PUBLISHED: dict[str, PerLayer] = {
     "decay": 0.999,
@@ -35,6 +36,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "window": ("a share of the image's side, in (0, 1]", lambda value: 0 < value <= 1),
     "decay": ("a value in [0, 1)", lambda value: 0 <= value < 1),
     "activity": ("a value in (0, 1)", lambda value: 0 < value < 1),
+    "kept_activity": ("a value in [0, 1]", lambda value: 0 <= value <= 1),
     "thresholds": _POSITIVE,
     "scales": _POSITIVE,
     **dict.fromkeys(("steepness", "depression", "potentiation", "increase", "decrease"), _NOT_NEGATIVE),
@@ -60,6 +62,8 @@ class SleepSettings:
         depression: Calibrated only. Drive that a neuron loses over the phase if it fires in that share of
             the steps, in standard deviations of the layer's drive.
         potentiation: Calibrated only. Gain of the inputs that spiked, relative to the loss of the others.
+        kept_activity: Calibrated only. Share of a layer's positive activations, on real inputs, that a phase
+            must leave; its change is scaled down to that end.
         thresholds: The paper's thresholds, for weights scaled by the layer's largest activation.
         scales: With `thresholds` only. The paper's synaptic scaling factors.
         increase: With `thresholds` only. Gain of a weight whose input spiked.
@@ -77,6 +81,7 @@ class SleepSettings:
     activity: PerLayer | None = None
     depression: PerLayer | None = None
     potentiation: PerLayer | None = None
+    kept_activity: PerLayer | None = None
     thresholds: PerLayer | None = None
     scales: PerLayer | None = None
     increase: PerLayer | None = None

@@ -10,6 +10,9 @@ from torch import Tensor
 from avalanche_nice.sleep.kernel import Spikes
 from avalanche_nice.sleep.settings import SleepSettings
 
+# The share of a feature's values that may lie below its floor. One outlier must not set it.
+FLOOR_QUANTILE = 0.05
+
 
 class InputStatistics:
     """Running statistics of the head's input, one number a feature. No sample is kept."""
@@ -18,7 +21,7 @@ class InputStatistics:
         self.tracks_peak = tracks_peak
         self.count = 0
         self.mean: Tensor | None = None
-        # Each feature's lowest value; None as long as no input was negative.
+        # Each feature's low end; None as long as none is negative.
         self.floor: Tensor | None = None
         # Each feature's highest value, which tells the "active" stimulus whether it ever left its floor.
         self.peak: Tensor | None = None
@@ -30,7 +33,6 @@ class InputStatistics:
     def update(self, features: Tensor) -> None:
         """Take in a batch of shape (samples, features)."""
         total = features.sum(0, dtype=torch.float64).cpu()
-        low = features.amin(0).float().cpu().clamp(max=0)
         if self.mean is not None:
             if len(self.mean) != len(total):
                 raise ValueError(
@@ -40,11 +42,15 @@ class InputStatistics:
             total += self.count * self.mean.double()
         self.count += len(features)
         self.mean = (total / self.count).float()
-        if low.any():
-            self.floor = low if self.floor is None else torch.minimum(self.floor, low)
         if self.tracks_peak:
             high = features.amax(0).float().cpu()
             self.peak = high if self.peak is None else torch.maximum(self.peak, high)
+
+    def lower_floor(self, probe: np.ndarray) -> None:
+        """Take in a sample of one episode's features."""
+        low = torch.from_numpy(np.quantile(probe, FLOOR_QUANTILE, axis=0, method="lower")).clamp(max=0)
+        if low.any():
+            self.floor = low if self.floor is None else torch.minimum(self.floor, low)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": self.mean, "floor": self.floor, "peak": self.peak}

@@ -67,6 +67,21 @@ def test_frozen_backbone_is_left_alone():
     assert changed_names(model, torch.rand(40, 8)) == {"2.weight", "2.bias", "4.weight", "4.bias"}
 
 
+@pytest.mark.parametrize("frozen", [2, 4])
+def test_a_frozen_layer_behind_a_trainable_one_is_named(frozen):
+    model = between(nn.ReLU())
+    model[frozen].bias.requires_grad = False
+    with pytest.raises(ValueError, match=f"Layer '{frozen}' is frozen"):
+        sleep_once(model, torch.rand(40, 8))
+
+
+def test_features_with_gradients_are_taken_and_a_loader_is_named():
+    model, x = between(nn.ReLU()), torch.rand(40, 8, requires_grad=True)
+    assert len(changed_names(model, x)) > 3
+    with pytest.raises(ValueError, match="data is a DataLoader"):
+        sleep_once(model, torch.utils.data.DataLoader(x))
+
+
 def test_integer_inputs_reach_the_head_through_an_embedding():
     model = nn.Sequential(nn.Embedding(9, 4), mlp(12, 3))
     assert changed_names(model, torch.randint(9, (40, 3))) == {"1.1.weight", "1.1.bias"}

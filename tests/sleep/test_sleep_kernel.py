@@ -20,6 +20,7 @@ FIXED = {"thresholds": [2.0, 1.5, 1.0], "scales": [3.0, 2.0, 4.0], "increase": 0
 def stimulus_of(x, image_size=None, **options):
     statistics = InputStatistics(tracks_peak=options.get("stimulus") == "active")
     statistics.update(x.flatten(1))
+    statistics.lower_floor(x.flatten(1).numpy())
     return Stimulus(statistics, image_size, SleepSettings(**options))
 
 
@@ -119,6 +120,16 @@ def test_standardised_inputs_sleep_like_the_plain_ones():
     sleep_once(shifted, x - 0.5, seed=0, steps=100)
     assert not torch.allclose(model(x), awake, atol=0.01)
     torch.testing.assert_close(shifted(x - 0.5), model(x), atol=1e-4, rtol=0)
+
+
+@settings(max_examples=15)
+@given(share=st.floats(0.1, 1), bias=st.booleans(), offset=st.floats(-5, 5), seed=st.integers(0, 99))
+def test_the_first_layer_keeps_its_share_of_activity(share, bias, offset, seed):
+    torch.manual_seed(seed)
+    x, model = offset + torch.randn(100, 20), mlp(20, 30, 4, bias=bias)
+    awake = (model[:2](x) > 0).sum()
+    sleep_once(model, x, seed=0, steps=100, depression=30, kept_activity=(share, 0))
+    assert (model[:2](x) > 0).sum() >= share * awake
 
 
 def test_depression_lowers_the_response_to_negative_inputs_without_a_bias():

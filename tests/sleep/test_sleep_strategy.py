@@ -3,9 +3,10 @@ import itertools
 
 import pytest
 import torch
+from avalanche.benchmarks import split_online_stream
 from avalanche.logging import TensorboardLogger
 from avalanche.models import IncrementalClassifier
-from avalanche.training import AGEM, DER, EWC, GDumb, ICaRL, Naive, Replay
+from avalanche.training import AGEM, DER, EWC, GDumb, ICaRL, JointTraining, Naive, Replay
 from avalanche.training.plugins import EvaluationPlugin
 from helpers import accuracy, benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
 from sklearn.datasets import load_digits
@@ -13,7 +14,7 @@ from sleep_helpers import mlp, sleep_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from avalanche_nice import SleepPlugin, load_checkpoint, save_checkpoint
+from avalanche_nice import SleepPlugin, baselines, load_checkpoint, save_checkpoint
 from avalanche_nice.sleep import SleepSettings
 
 
@@ -26,9 +27,20 @@ def stock(kind, model, plugins, lr=0.05, **options):
     return kind(model=model, criterion=nn.CrossEntropyLoss(), **common, **options)
 
 
-def test_default_sleep_recovers_forgotten_digits():
+def principal_components(x):
+    centred = x - x.mean(0)
+    return centred @ torch.linalg.svd(centred, full_matrices=False).Vh.T
+
+
+def with_an_outlier(x):
+    x[0, 20] = -100
+    return x
+
+
+@pytest.mark.parametrize("features", [torch.clone, principal_components, with_an_outlier])
+def test_default_sleep_recovers_forgotten_digits(features):
     digits = load_digits()
-    x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    x, y = features(torch.tensor(digits.data / 16).float()), torch.tensor(digits.target)
     episodes = [(label, label + 1) for label in range(0, 10, 2)]
     benchmark = benchmark_of(dataset_of(x[:1400], y[:1400]), dataset_of(x[1400:], y[1400:]), episodes)
     scores = []
@@ -68,7 +80,41 @@ def test_plugin_joins_avalanches_strategies_and_averages_only_the_stream(kind, o
     assert [report.weight_change > 0 for report in plugin.reports] == [True, True]
     x = tensors_of(*benchmark.train_stream)[0]
     torch.testing.assert_close(plugin.statistics.mean, x.mean(0))
-    assert torch.equal(plugin.statistics.floor, x.amin(0).clamp(max=0))
+    # A twentieth of 48 or 32 values lies below the third or the second lowest.
+    lows = [x[:48].kthvalue(3, 0).values, x[48:].kthvalue(2, 0).values]
+    assert torch.equal(plugin.statistics.floor, torch.minimum(*lows).clamp(max=0))
+
+
+@pytest.mark.parametrize("method", [baselines.Naive, baselines.ER, baselines.ICaRL])
+def test_plugin_joins_this_packages_baselines_and_is_counted(method):
+    sizes, plugin = [], SleepPlugin(steps=100)
+    for plugins in ([], [plugin]):
+        model, memory = mlp(12, 20, 6), {} if method is baselines.Naive else {"mem_size": 12}
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        strategy = method(model=model, optimizer=optimizer, plugins=plugins, evaluator=None, **memory)
+        strategy.train(blob_benchmark().train_stream)
+        sizes.append(strategy.memory_bytes)
+    assert plugin.reports[0].weight_change > 0
+    assert sizes[1] - sizes[0] == 2 * 12 * 4
+
+
+def test_joint_training_sleeps_on_all_its_data():
+    benchmark, plugin = blob_benchmark(), SleepPlugin(when="end", steps=100)
+    stock(JointTraining, mlp(12, 20, 6), [plugin]).train(benchmark.train_stream)
+    assert plugin.reports
+    torch.testing.assert_close(plugin.statistics.mean, tensors_of(*benchmark.train_stream)[0].mean(0))
+
+
+def test_an_end_that_is_never_reached_is_reported():
+    with pytest.warns(UserWarning, match="has not slept.*only 2 of its 3"):
+        sleep_for(mlp(12, 20, 6), when="end").train(blob_benchmark().train_stream[1:])
+
+
+def test_an_online_stream_is_refused_before_training():
+    strategy = stock(Naive, mlp(12, 20, 6), [SleepPlugin()])
+    with pytest.raises(ValueError, match="online stream"):
+        strategy.train(split_online_stream(blob_benchmark().train_stream, 10))
+    assert strategy.clock.train_iterations == 0
 
 
 def test_growing_head_sleeps():
