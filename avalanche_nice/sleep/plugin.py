@@ -68,8 +68,9 @@ class SleepPlugin(SupervisedPlugin):
         self.episodes += 1
         if self.when == "end" and not self.reports and _ends_its_stream(strategy.experience):
             warnings.warn(
-                f"when='end' has not slept: the stream's last experience is learned, but only "
-                f"{self.episodes} of its {len(_whole_stream(strategy.experience))}. If no more follow, call sleep_once.",
+                "when='end' has not slept: the stream's last experience is learned, but only "
+                f"{self.episodes} of its {len(_whole_stream(strategy.experience))}. If no more follow, "
+                "call sleep_once.",
                 stacklevel=2,
             )
 

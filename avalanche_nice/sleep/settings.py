@@ -19,7 +19,7 @@ CALIBRATED: dict[str, PerLayer] = {
     "activity": (0.17, 0.08, 0.23),
     "depression": (2.9, 1.7, 0.45),
     "potentiation": (0.12, 0.035, 0.3),
-    "kept_activity": (0.7, 0.0, 0.0),
+    "kept_activity": (0.5, 0.0, 0.0),
 }
 PUBLISHED: dict[str, PerLayer] = {
     "decay": 0.999,
