@@ -146,7 +146,9 @@ class AgingPlugin(SupervisedPlugin):
         if len(self._phases) == 1:
             self._select(strategy)
         assert self.data is not None
-        health.warn_if_nothing_was_learned(self.data, self.classes, len(self.finished) + 1)
+        health.warn_if_nothing_was_learned(
+            self.data, self.classes, len(self.finished) + 1, strategy.mb_output
+        )
         self._close_episode(strategy)
 
     def adopt(self, strategy: Any, dataset: Any) -> None:

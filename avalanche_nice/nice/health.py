@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from torch import Tensor
 
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.network import AgedNetwork, logits_tap
@@ -27,9 +28,14 @@ def warn_of_used_up_layers(network: AgedNetwork, episode: int) -> None:
         )
 
 
-def warn_if_nothing_was_learned(data: EpisodeData, classes: list[int], episode: int) -> None:
+def warn_if_nothing_was_learned(
+    data: EpisodeData, classes: list[int], episode: int, last_outputs: Tensor | None
+) -> None:
     """Frozen neurons never recover, so an episode with one answer for everything stays at chance."""
-    if len(classes) < 2:
+    # The last batch clears most episodes for free.
+    if len(classes) < 2 or (
+        last_outputs is not None and len(last_outputs[:, classes].argmax(1).unique()) > 1
+    ):
         return
     asked = classes[:_MOST_CLASSES]
     rows = torch.cat([(data.samples.labels == label).nonzero()[:_SAMPLES_OF_A_CLASS, 0] for label in asked])
