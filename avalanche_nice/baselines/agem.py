@@ -10,6 +10,7 @@ from torch import Tensor
 
 from avalanche_nice.baselines.baseline import ReplayBaseline, loss_function
 from avalanche_nice.baselines.network import Passes
+from avalanche_nice.baselines.settings import draw_size
 from avalanche_nice.training.checks import require_at_least
 
 
@@ -36,7 +37,7 @@ class AGEM(ReplayBaseline, stock.AGEM):
         share = mem_size // n_experiences
         super().__init__(patterns_per_exp=share, criterion=loss_function(criterion), **kwargs)
         self.n_experiences = n_experiences
-        self._agem = _CachedAGEMPlugin(share, self._draw_size(sample_size=sample_size))
+        self._agem = _CachedAGEMPlugin(share, draw_size("sample_size", sample_size, self.train_mb_size))
         self._replace_plugin(AGEMPlugin, self._agem)
 
     @property

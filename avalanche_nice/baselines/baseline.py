@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from avalanche_nice.baselines.memory import draws, host_rng
 from avalanche_nice.baselines.settings import check_memory_settings
 from avalanche_nice.training.batches import samples_of
-from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.guards import Guarded
 
 LABEL_BYTES = 8
@@ -44,13 +43,6 @@ class ReplayBaseline(Baseline):
         buffer = self.buffer
         entry_bytes = (self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES if len(buffer) else 0
         return super().memory_bytes + len(buffer) * entry_bytes
-
-    def _draw_size(self, **setting: int | None) -> int:
-        """The one setting given, which is as large as a stream batch by default."""
-        ((name, size),) = setting.items()
-        size = self.train_mb_size if size is None else size
-        require_at_least(1, **{name: size})
-        return size
 
     def _replay_batches(self, size: int, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
         """Endless draws from the buffer, of this size or else the whole buffer."""

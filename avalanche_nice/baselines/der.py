@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines.baseline import ReplayBaseline
-from avalanche_nice.baselines.settings import require_non_negative
+from avalanche_nice.baselines.settings import draw_size, require_non_negative
 from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import evaluating
 
@@ -32,7 +32,7 @@ class DER(ReplayBaseline, stock.DER):
         self._set_budget(mem_size, sample_bytes)
         require_non_negative(alpha=alpha, beta=beta)
         super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **kwargs)
-        self._full_draw = self._draw_size(batch_size_mem=batch_size_mem)
+        self._full_draw = draw_size("batch_size_mem", batch_size_mem, self.train_mb_size)
         self._has_own_criterion = "criterion" in kwargs
         self.storage_policy = _BufferWithLogits(mem_size)
 

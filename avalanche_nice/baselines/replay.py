@@ -11,9 +11,8 @@ from torch import Tensor
 from avalanche_nice.baselines.augmentation import RawInputs
 from avalanche_nice.baselines.memory import Memory, draws, host_rng
 from avalanche_nice.baselines.network import Passes
-from avalanche_nice.baselines.settings import check_memory_settings
+from avalanche_nice.baselines.settings import check_memory_settings, draw_size
 from avalanche_nice.training.batches import Batches
-from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.strategy import Strategy
 
@@ -38,9 +37,8 @@ class ReplayStrategy(Strategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.batch_size_mem = self.train_mb_size if batch_size_mem is None else batch_size_mem
         check_memory_settings(mem_size, sample_bytes)
-        require_at_least(1, batch_size_mem=self.batch_size_mem)
+        self.batch_size_mem = draw_size("batch_size_mem", batch_size_mem, self.train_mb_size)
         if any(isinstance(module, DynamicModule) for module in self.model.modules()):
             raise ValueError(
                 f"{type(self).__name__} needs one output for every class from the start; replace the "

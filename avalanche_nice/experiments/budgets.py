@@ -12,7 +12,11 @@ from avalanche_nice.experiments.methods import keywords_of
 
 def equal_memory(memory_per_class: float, n_classes: int, n_neurons: int, sample_bytes: int) -> int:
     """How many raw inputs take the bytes of NICE's memory, which holds one bit a neuron."""
-    return max(1, round(memory_per_class * n_classes * n_neurons / 8 / sample_bytes))
+    return max(1, round(_exact_inputs(memory_per_class, n_classes, n_neurons, sample_bytes)))
+
+
+def _exact_inputs(memory_per_class: float, n_classes: int, n_neurons: int, sample_bytes: int) -> float:
+    return memory_per_class * n_classes * n_neurons / 8 / sample_bytes
 
 
 def memory_keywords(
@@ -50,7 +54,8 @@ def _inputs(strategy: str, budget: float, memory_per_class: int, model: nn.Modul
         raise ValueError(f"Set mem_size for {strategy}, since NICE's memory is unknown: {error}") from error
     n_classes, sample_bytes = len(stream.class_names), stream.input_format.sample_bytes
     count = equal_memory(budget * memory_per_class, n_classes, n_neurons, sample_bytes)
-    _check_room(strategy, budget, count, memory_per_class * n_classes * n_neurons / 8 / sample_bytes, stream)
+    at_x1 = _exact_inputs(memory_per_class, n_classes, n_neurons, sample_bytes)
+    _check_room(strategy, budget, count, at_x1, stream)
     if count < n_classes:
         warnings.warn(
             f"Budget x{budget:g} holds {count} input(s), fewer than one a class. To give replay more, raise "

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from avalanche_nice.experiments.folder import Record
-from avalanche_nice.experiments.tables import budget_name
+from avalanche_nice.experiments.tables import budget_name, row_name
 
 
 def caveats(shown: list[Record], stored: list[Record]) -> Iterator[str]:
@@ -19,8 +19,8 @@ def caveats(shown: list[Record], stored: list[Record]) -> Iterator[str]:
             alike = [record for record in replaying if record["budget"] == budget]
             if sizes := _disagreement(alike, lambda record: f"{record['keywords']['mem_size']} inputs"):
                 yield f"{dataset}: the rows at {budget_name(budget)} have different memories: {sizes}."
-        asked = Counter(map(_row_name, own))
-        for row, count in (asked - Counter(map(_row_name, finished))).items():
+        asked = Counter(map(row_name, own))
+        for row, count in (asked - Counter(map(row_name, finished))).items():
             yield f"{dataset}: {row} has no result for {count} of {asked[row]} seed(s)."
         others = [each for each in stored if each["dataset"] == dataset and each["data_key"] != data_key]
         if hidden := sum("history" in record for record in others):
@@ -38,10 +38,6 @@ def model_of(record: Record) -> str:
 def _disagreement(records: list[Record], value_of: Callable[[Record], str]) -> str | None:
     rows = defaultdict(set)
     for record in records:
-        rows[value_of(record)].add(_row_name(record))
+        rows[value_of(record)].add(row_name(record))
     parts = [f"{value} for {', '.join(sorted(names))}" for value, names in rows.items()]
     return "; ".join(parts) if len(parts) > 1 else None
-
-
-def _row_name(record: Record) -> str:
-    return f"{record['method']} {budget_name(record['budget'])}" if record["budget"] else record["method"]

@@ -43,10 +43,8 @@ def write_report(out: Path) -> str:
         has_paper = any(record["paper"] for record in finished)
         note = _NOTE + _PAPER_NOTE * has_paper
         cautions = [tables.printable(f"Note: {each}") for each in caveats(records, stored)]
-        page, text = (
-            [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)],
-            [],
-        )
+        page = [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)]
+        text = []
         for stale in out.glob("figures/[0-9]*_*.png"):
             stale.unlink()
         for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):

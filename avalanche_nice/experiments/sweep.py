@@ -16,7 +16,7 @@ from avalanche_nice.experiments import folder
 from avalanche_nice.experiments.board import Board
 from avalanche_nice.experiments.learning import perform
 from avalanche_nice.experiments.plan import Run
-from avalanche_nice.experiments.tables import printable
+from avalanche_nice.experiments.tables import printable, row_name
 from avalanche_nice.experiments.workers import Outcome, in_workers, on_cluster
 
 
@@ -115,8 +115,7 @@ def _note_failure(home: Path, error: BaseException) -> None:
 
 
 def _outcome_line(record: folder.Record) -> str:
-    budget = f" x{record['budget']:g}" if record["budget"] else ""
-    title = f"{record['method']}{budget}, seed {record['seed']}"
+    title = f"{row_name(record)}, seed {record['seed']}"
     if "history" not in record:
         return f"{title}: FAILED: {record['error']}"
     row = folder.result_row(record)

@@ -76,6 +76,10 @@ def budget_name(budget: float) -> str:
     return f"x{budget:g}" if budget else "-"
 
 
+def row_name(record: Record) -> str:
+    return f"{record['method']} {budget_name(record['budget'])}" if record["budget"] else record["method"]
+
+
 def as_text(table: pd.DataFrame) -> str:
     return "\n".join("  ".join(row) for row in _padded(_cells(table)))
 

@@ -39,6 +39,7 @@ def run_phase(
     offset = _times(first.weights, stimulus.floor)
     biases = [np.zeros(len(layer.weights)) + (0 if layer.bias is None else layer.bias) for layer in layers]
     biases[0] += offset
+    heights = probe - stimulus.floor
     kept_shares = [value.get("kept_activity", 0) for value in values]
     awake = [
         copy.deepcopy(layer) if share else layer for layer, share in zip(layers, kept_shares, strict=True)
@@ -59,7 +60,7 @@ def run_phase(
 
     with ThreadPoolExecutor(threads) as pool:
         for round_steps in _split(steps, -(-steps // rounds)):
-            totals = _input_totals(layers, biases, probe - stimulus.floor, stimulus)
+            totals = _input_totals(layers, biases, heights, stimulus)
             spikes_per_unit = [0.0] * len(layers)
             fired_before = spiking[-1].spike_counts.copy()
             for position, stretch in enumerate(_split(round_steps, longest)):

@@ -82,11 +82,7 @@ class SleepPlugin(SupervisedPlugin):
         self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
 
     def _observe_and_sleep(self, strategy: Any) -> None:
-        settings, samples, is_due = (
-            self.settings,
-            _episode_samples(strategy),
-            self._is_due(strategy),
-        )
+        settings, samples, is_due = self.settings, _episode_samples(strategy), self._is_due(strategy)
         head = find_head(_model_of(strategy), samples.example, settings.layers)
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)

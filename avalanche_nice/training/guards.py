@@ -16,7 +16,6 @@ class Guarded(CachedBatches):
 
     clock: Any
     evaluator: Any
-    is_training: bool
     loss: Tensor
     mb_x: Any
     optimizer: torch.optim.Optimizer
