@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_nice.baselines import FDR, XDER, TAMiL
-    from avalanche_nice.nice import NICE, AgingPlugin, ContextPlugin
-    from avalanche_nice.sleep import Sleep, SleepPlugin, sleep_once
-    from avalanche_nice.training.checkpoint import load_checkpoint, save_checkpoint
+    from avalanche_nice.sleep import sleep_once
+    from avalanche_nice.strategies.checkpoint import load_checkpoint, save_checkpoint
+    from avalanche_nice.strategies.nice import NICE, AgingPlugin, ContextPlugin
+    from avalanche_nice.strategies.sleep import Sleep, SleepPlugin
 
 __version__ = "0.2.0"
 
@@ -33,9 +34,10 @@ __all__ = [
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
     "baselines": ("FDR", "XDER", "TAMiL"),
-    "nice": ("NICE", "AgingPlugin", "ContextPlugin"),
-    "sleep": ("Sleep", "SleepPlugin", "sleep_once"),
-    "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "strategies.nice": ("NICE", "AgingPlugin", "ContextPlugin"),
+    "sleep": ("sleep_once",),
+    "strategies.sleep": ("Sleep", "SleepPlugin"),
+    "strategies.checkpoint": ("load_checkpoint", "save_checkpoint"),
 }
 
 

@@ -16,11 +16,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from avalanche_nice.benchmarks.stream import Stream
 from avalanche_nice.cli import options
-from avalanche_nice.experiments.learning import start
-from avalanche_nice.experiments.plan import Run, plan_runs
-from avalanche_nice.experiments.sweep import choose_device
+from avalanche_nice.experiments.config.plan import Run, plan_runs
+from avalanche_nice.experiments.running.learning import start
+from avalanche_nice.experiments.running.sweep import choose_device
+from avalanche_nice.experiments.stream import Stream
 from avalanche_nice.nice.detectors import DETECTORS, Detector, Episode, GaussianDetector, make_detector
 from avalanche_nice.nice.network import Front, Tap, logits_tap
 

@@ -5,9 +5,9 @@ import argparse
 import torch
 
 from avalanche_nice.cli import options
-from avalanche_nice.experiments.learning import start
-from avalanche_nice.experiments.plan import plan_runs
-from avalanche_nice.experiments.sweep import choose_device
+from avalanche_nice.experiments.config.plan import plan_runs
+from avalanche_nice.experiments.running.learning import start
+from avalanche_nice.experiments.running.sweep import choose_device
 
 LAST_EPISODES = 5
 

@@ -13,8 +13,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LEVELS = [
     {"training"},
     {"neurons"},
-    {"benchmarks", "models"},
-    {"nice", "sleep", "baselines"},
+    {"data", "models"},
+    {"nice", "sleep"},
+    {"serving"},
+    {"strategies"},
+    {"baselines"},
     {"experiments"},
     {"cli"},
 ]

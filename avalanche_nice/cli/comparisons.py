@@ -23,8 +23,8 @@ def add_commands(commands: Any) -> None:
 def _compare(arguments: Namespace) -> int:
     config = options.config_of(arguments)
 
-    from avalanche_nice.experiments.plan import plan_runs
-    from avalanche_nice.experiments.sweep import sweep
+    from avalanche_nice.experiments.config.plan import plan_runs
+    from avalanche_nice.experiments.running.sweep import sweep
 
     execution, arguments.out = options.execution_of(arguments), options.out_of(arguments)
     records = sweep(plan_runs(config, execution.device), arguments.out, execution)
@@ -33,6 +33,6 @@ def _compare(arguments: Namespace) -> int:
 
 
 def _report(arguments: Namespace) -> None:
-    from avalanche_nice.experiments.report import write_report
+    from avalanche_nice.experiments.reporting.report import write_report
 
     print(f"{write_report(arguments.out)}\n\nReport: {arguments.out / 'report.html'}")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from avalanche_nice.experiments.config import Config
-    from avalanche_nice.experiments.sweep import Execution
+    from avalanche_nice.experiments.config.schema import Config
+    from avalanche_nice.experiments.running.sweep import Execution
 
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
@@ -71,7 +71,7 @@ def add_execution_options(parser: ArgumentParser) -> None:
 
 def config_of(arguments: Namespace, defaults: dict[str, Any] | None = None) -> "Config":
     """`defaults` replace the config's values, and yield to the command line's."""
-    from avalanche_nice.experiments.config_files import load_config
+    from avalanche_nice.experiments.config.files import load_config
 
     given = {key: value for key in ("methods", "seeds", "budgets") if (value := getattr(arguments, key))}
     data: dict[str, Any] = {"root": arguments.data_root} if arguments.data_root else {}
@@ -84,8 +84,8 @@ def config_of(arguments: Namespace, defaults: dict[str, Any] | None = None) -> "
 
 
 def execution_of(arguments: Namespace) -> "Execution":
-    from avalanche_nice.experiments.config_files import parse_override
-    from avalanche_nice.experiments.sweep import Execution, choose_device
+    from avalanche_nice.experiments.config.files import parse_override
+    from avalanche_nice.experiments.running.sweep import Execution, choose_device
 
     if arguments.resources and not arguments.cluster:
         raise ValueError("--resources needs --cluster.")
@@ -96,8 +96,8 @@ def execution_of(arguments: Namespace) -> "Execution":
 
 def report_failures(records: list[dict[str, Any]], out: Path) -> int:
     """The exit status of a sweep."""
-    from avalanche_nice.experiments.folder import ERROR
-    from avalanche_nice.experiments.tables import printable
+    from avalanche_nice.experiments.reporting.tables import printable
+    from avalanche_nice.experiments.running.folder import ERROR
 
     failed = [record for record in records if "history" not in record]
     for record in failed:

@@ -48,17 +48,17 @@ def _checkpoint(text: str) -> Path:
 def _predict(arguments: Namespace) -> None:
     import pandas as pd
 
-    from avalanche_nice.experiments.folder import spreadsheet_csv
-    from avalanche_nice.experiments.saved import open_saved
-    from avalanche_nice.experiments.sweep import choose_device
+    from avalanche_nice.experiments.running.folder import spreadsheet_csv
+    from avalanche_nice.experiments.running.saved import open_saved
+    from avalanche_nice.experiments.running.sweep import choose_device
 
     saved = open_saved(arguments.saved, choose_device(arguments.device), arguments.trust, arguments.set)
     sys.stdout.write(spreadsheet_csv(pd.concat(saved.classify_files(arguments.files), ignore_index=True)))
 
 
 def _export(arguments: Namespace) -> None:
-    from avalanche_nice.experiments.exporting import export
-    from avalanche_nice.experiments.saved import open_saved
+    from avalanche_nice.experiments.running.exporting import export
+    from avalanche_nice.experiments.running.saved import open_saved
 
     out = arguments.out or arguments.saved.with_suffix(".pt2")
     if out.exists() and out.samefile(arguments.saved):
@@ -77,10 +77,10 @@ def _learn(arguments: Namespace) -> None:
         raise ValueError(f"{out} exists, and learn never overwrites; give --out a new name.")
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    from avalanche_nice.experiments.extending import learn
-    from avalanche_nice.experiments.saved import open_saved
-    from avalanche_nice.experiments.sweep import choose_device
-    from avalanche_nice.experiments.tables import as_text, rounded
+    from avalanche_nice.experiments.reporting.tables import as_text, rounded
+    from avalanche_nice.experiments.running.extending import learn
+    from avalanche_nice.experiments.running.saved import open_saved
+    from avalanche_nice.experiments.running.sweep import choose_device
 
     saved = open_saved(arguments.saved, choose_device(arguments.device), arguments.trust, arguments.set)
     n_old = len(saved.class_names)

@@ -36,8 +36,8 @@ def _run(arguments: Namespace) -> None:
     if not DEFAULT_CONFIGS[name] and (arguments.config or arguments.set):
         raise ValueError(f"{name} has fixed settings; leave out CONFIG and --set.")
 
-    from avalanche_nice.experiments.sleep_paper import EXPERIMENTS, Study, write_finding
-    from avalanche_nice.experiments.sweep import choose_device
+    from avalanche_nice.experiments.papers.sleep import EXPERIMENTS, Study, write_finding
+    from avalanche_nice.experiments.running.sweep import choose_device
 
     config = arguments.config or DEFAULT_CONFIGS[name]
     out = arguments.out or Path("results", "sleep-paper", f"{name}-{Path(config).stem}".rstrip("-"))

@@ -42,8 +42,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _tune(arguments: Namespace) -> None:
-    from avalanche_nice.experiments.tables import printable
-    from avalanche_nice.experiments.tuning import Search, describe, tune
+    from avalanche_nice.experiments.reporting.tables import printable
+    from avalanche_nice.experiments.running.tuning import Search, describe, tune
 
     config, out = options.config_of(arguments), options.out_of(arguments) / "tuning"
     seeds = config.seeds if arguments.seeds else config.seeds[:1]
@@ -56,10 +56,10 @@ def _tune(arguments: Namespace) -> None:
 
 
 def _forget_relearn(arguments: Namespace) -> int:
-    from avalanche_nice.experiments.analyses import write_relearning
-    from avalanche_nice.experiments.plan import Trace, plan_runs
-    from avalanche_nice.experiments.sweep import sweep
-    from avalanche_nice.experiments.tables import as_text, rounded
+    from avalanche_nice.experiments.config.plan import Trace, plan_runs
+    from avalanche_nice.experiments.papers.analyses import write_relearning
+    from avalanche_nice.experiments.reporting.tables import as_text, rounded
+    from avalanche_nice.experiments.running.sweep import sweep
 
     as_in_paper = {"methods": ["der", "fdr", "er", "agem", "nice"], "budgets": [4], "seeds": [0]}
     config, execution = options.config_of(arguments, as_in_paper), options.execution_of(arguments)
@@ -76,9 +76,9 @@ def _forget_relearn(arguments: Namespace) -> int:
 
 
 def _activations(arguments: Namespace) -> None:
-    from avalanche_nice.experiments.analyses import write_activations
-    from avalanche_nice.experiments.plan import plan_runs
-    from avalanche_nice.experiments.sweep import choose_device
+    from avalanche_nice.experiments.config.plan import plan_runs
+    from avalanche_nice.experiments.papers.analyses import write_activations
+    from avalanche_nice.experiments.running.sweep import choose_device
 
     config = options.config_of(arguments, {"methods": ["nice"], "budgets": [1], "seeds": [0]})
     device, out = choose_device(arguments.device), options.out_of(arguments) / "activations"

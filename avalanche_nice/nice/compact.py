@@ -9,7 +9,6 @@ from torch import Tensor
 from avalanche_nice.neurons.operations import INPUT, Operation
 from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
 from avalanche_nice.nice.ages import LEARNING, MATURE
-from avalanche_nice.nice.aging import AgingPlugin
 from avalanche_nice.nice.episode import EpisodeData, RowCache
 from avalanche_nice.training.graphs import GraphedStep
 from avalanche_nice.training.mirror import MirroredOptimizer
@@ -75,7 +74,9 @@ class MatureActivations:
 class CompactStep:
     """One phase's training step on a network that holds only the learners."""
 
-    def __init__(self, strategy: Any, aging: AgingPlugin, mature: MatureActivations) -> None:
+    def __init__(
+        self, strategy: Any, spread: Callable[[Tensor, int], Tensor], mature: MatureActivations
+    ) -> None:
         data = mature.data
         self.ages = data.network.ages
         self.learners = learner_slice(data.graph, self.ages == LEARNING, self.ages >= MATURE)
@@ -89,7 +90,7 @@ class CompactStep:
 
         def gradients(rows: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
             x, y = batch or (None, labels.index_select(0, rows))
-            output = aging.spread(forward(*provide(rows, x))[0], n_outputs)
+            output = spread(forward(*provide(rows, x))[0], n_outputs)
             loss = strategy._criterion(output, y)
             loss.backward()
             return output.detach(), loss.detach()

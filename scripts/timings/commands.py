@@ -15,10 +15,10 @@ import pandas as pd
 from PIL import Image
 from torchvision import datasets, transforms
 
-from avalanche_nice.benchmarks.settings import DataSettings
-from avalanche_nice.benchmarks.sources import load_source
-from avalanche_nice.benchmarks.stream import make_stream
-from avalanche_nice.experiments.report import write_report
+from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.sources import load_source
+from avalanche_nice.experiments.reporting.report import write_report
+from avalanche_nice.experiments.stream import make_stream
 from timings.common import Options, Row, seconds_of
 
 

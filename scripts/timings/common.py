@@ -44,7 +44,9 @@ def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
 def in_new_process(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     """The result of `work`, and the peak memory of its process in GB."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"avalanche_nice.{name}" for name in ("nice", "baselines", "sleep")])
+    context.set_forkserver_preload(
+        [f"avalanche_nice.{name}" for name in ("strategies.nice", "baselines", "strategies.sleep")]
+    )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_with_peak, torch.get_num_threads(), work, *arguments).result()
 

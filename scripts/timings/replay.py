@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines import AGEM, DER, ER, FDR, XDER, TAMiL
-from avalanche_nice.baselines.memory import Memory, draws, host_rng, reservoir_slots
-from avalanche_nice.baselines.xder import CPU_PASS_SIZE
+from avalanche_nice.baselines.ours.xder import CPU_PASS_SIZE
+from avalanche_nice.baselines.shared.memory import Memory, draws, host_rng, reservoir_slots
 from avalanche_nice.models.chains import SmallCNN
 from timings.common import Options, Row, seconds_of
 from timings.nice import stream_of

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 from torchvision.datasets import MNIST
 
-from avalanche_nice.experiments.config_files import load_config
+from avalanche_nice.experiments.config.files import load_config
 from avalanche_nice.models.sleep_mlp import SleepMLP, rectified_error
 from avalanche_nice.sleep import SleepSettings
 from avalanche_nice.sleep.conversion import Observation, observe, sleep_head

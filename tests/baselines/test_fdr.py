@@ -5,7 +5,7 @@ from replay_helpers import build, identity, stream_of, trained
 from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines import FDR
-from avalanche_nice.baselines.fdr import function_distance
+from avalanche_nice.baselines.ours.fdr import function_distance
 
 OUTPUTS = torch.tensor([[1.0, 0, 1], [0, 2, 0]])
 STORED = torch.tensor([[2.0, 0, -1], [0, 1, 0]])

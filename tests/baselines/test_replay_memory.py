@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avalanche_nice.baselines.memory import Memory, draws, rank_in_group, reservoir_slots
+from avalanche_nice.baselines.shared.memory import Memory, draws, rank_in_group, reservoir_slots
 
 CPU = torch.device("cpu")
 

@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize
 
 from avalanche_nice import save_checkpoint
 from avalanche_nice.baselines import AGEM, DER, ER, GDumb, ICaRL, Naive
-from avalanche_nice.baselines.agem import project
-from avalanche_nice.baselines.gdumb import cutmix, restarting_rate
-from avalanche_nice.baselines.icarl import herd
+from avalanche_nice.baselines.stock.agem import project
+from avalanche_nice.baselines.stock.gdumb import cutmix, restarting_rate
+from avalanche_nice.baselines.stock.icarl import herd
 
 
 def with_avalanche(method, model, **settings):

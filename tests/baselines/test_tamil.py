@@ -7,8 +7,9 @@ from helpers import blob_benchmark, tensors_of
 from replay_helpers import Watch, build, identity, mlp, stream_of, trained
 from torch import nn
 
-from avalanche_nice.baselines import TAMiL, tamil
-from avalanche_nice.baselines.attention import discrepancy, route
+from avalanche_nice.baselines import TAMiL
+from avalanche_nice.baselines.ours import tamil
+from avalanche_nice.baselines.ours.attention import discrepancy, route
 
 ENTRIES = torch.tensor([[2.0, 0], [0.5, 1]])
 

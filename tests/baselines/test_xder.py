@@ -8,8 +8,8 @@ from torch import nn
 from torchvision.transforms import RandomCrop
 
 from avalanche_nice.baselines import XDER, ColourViews
-from avalanche_nice.baselines import xder_losses as losses
-from avalanche_nice.baselines.views import random_crops
+from avalanche_nice.baselines.ours import xder_losses as losses
+from avalanche_nice.baselines.ours.views import random_crops
 
 STREAM = [[0.5, 0, 2, 1, 0, -1], [1, -1, 0, 0.5, 1, 0]]
 ENTRIES = [[1, 0, 2, 1, 0, 0.5], [0, 1, 0.5, 0, 1, -1]]

@@ -12,9 +12,9 @@ from commands import NAMES, results, run, write_table
 from helpers import same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from avalanche_nice.experiments.config_files import load_config
-from avalanche_nice.experiments.learning import start
-from avalanche_nice.experiments.plan import plan_runs
+from avalanche_nice.experiments.config.files import load_config
+from avalanche_nice.experiments.config.plan import plan_runs
+from avalanche_nice.experiments.running.learning import start
 
 REPLAY = ["xder", "fdr", "tamil", "er", "der", "gdumb", "agem", "icarl"]
 

@@ -7,7 +7,7 @@ import pytest
 from commands import results, run
 from helpers import blobs
 
-from avalanche_nice.experiments.config_files import load_config
+from avalanche_nice.experiments.config.files import load_config
 
 pytestmark = pytest.mark.usefixtures("project")
 

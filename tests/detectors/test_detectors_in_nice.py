@@ -12,8 +12,8 @@ from sklearn.svm import LinearSVC
 from torch import nn
 
 from avalanche_nice import load_checkpoint, save_checkpoint
-from avalanche_nice.nice import count_neurons
 from avalanche_nice.nice.detectors import DETECTORS, GaussianDetector, make_detector
+from avalanche_nice.nice.network import count_neurons
 
 QUICK = {"forest": {"n_estimators": 10}, "mlp": {"max_iter": 60}}
 # In the paper too, these two are near chance.

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from avalanche_nice.experiments.config_files import load_config
-from avalanche_nice.experiments.learning import perform
-from avalanche_nice.experiments.plan import plan_runs
+from avalanche_nice.experiments.config.files import load_config
+from avalanche_nice.experiments.config.plan import plan_runs
+from avalanche_nice.experiments.running.learning import perform
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "context_detectors.py"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from avalanche_nice.experiments.config_files import load_config, shipped_configs
-from avalanche_nice.experiments.methods import method_settings
-from avalanche_nice.experiments.plain_yaml import parse_yaml
+from avalanche_nice.experiments.config.files import load_config, shipped_configs
+from avalanche_nice.experiments.config.methods import method_settings
+from avalanche_nice.experiments.config.plain_yaml import parse_yaml
 
 # Batch size and learning rate in the supplement's Tables 1 and 2, by data set in the paper's order.
 DATASETS = ["mnist", "fashion", "emnist", "cifar10", "cifar100", "tiny-imagenet"]

@@ -1,9 +1,9 @@
 import pandas as pd
 
-from avalanche_nice.experiments import tables
-from avalanche_nice.experiments.folder import spreadsheet_csv
-from avalanche_nice.experiments.paper import has_papers_form, papers_figure
-from avalanche_nice.experiments.sweep import worker_devices
+from avalanche_nice.experiments.papers.published import has_papers_form, papers_figure
+from avalanche_nice.experiments.reporting import tables
+from avalanche_nice.experiments.running.folder import spreadsheet_csv
+from avalanche_nice.experiments.running.sweep import worker_devices
 
 
 def record(method, seed, accuracy, budget=1):

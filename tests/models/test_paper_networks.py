@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from avalanche_nice.experiments.budgets import equal_memory
-from avalanche_nice.experiments.config_files import load_config
+from avalanche_nice.experiments.config.budgets import equal_memory
+from avalanche_nice.experiments.config.files import load_config
 from avalanche_nice.models.recipe import ModelRecipe
-from avalanche_nice.nice import count_neurons
+from avalanche_nice.nice.network import count_neurons
 
 # Dense weights are Table 3's, and neurons are its logistic regressions' sizes less the intercept.
 # The images are m x classes x neurons / 8 bytes over the bytes of one image, worked by hand.

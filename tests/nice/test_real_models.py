@@ -9,7 +9,7 @@ from torch import nn
 from avalanche_nice import NICE
 from avalanche_nice.models.chains import SlimVGG11, SmallCNN
 from avalanche_nice.models.resnet import ResNet18
-from avalanche_nice.nice import count_neurons
+from avalanche_nice.nice.network import count_neurons
 
 IMAGE = (3, 32, 32)
 

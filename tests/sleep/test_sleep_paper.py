@@ -9,13 +9,13 @@ from timings import sleep as timing
 from timings.common import Options
 from torch import nn
 
-from avalanche_nice.benchmarks import embeddings
-from avalanche_nice.benchmarks.patches import make_patches
 from avalanche_nice.cli import main
 from avalanche_nice.cli.sleep import DEFAULT_CONFIGS
-from avalanche_nice.experiments.sleep_paper import EXPERIMENTS, Study
-from avalanche_nice.experiments.sleep_paper.case_study import analyse
-from avalanche_nice.experiments.sleep_paper.correlations import mean_correlations
+from avalanche_nice.data import embeddings
+from avalanche_nice.data.patches import make_patches
+from avalanche_nice.experiments.papers.sleep import EXPERIMENTS, Study
+from avalanche_nice.experiments.papers.sleep.case_study import analyse
+from avalanche_nice.experiments.papers.sleep.correlations import mean_correlations
 from avalanche_nice.models.sleep_mlp import SleepMLP, rectified_error
 
 

@@ -9,11 +9,11 @@ from avalanche.training import Naive
 from helpers import blob_benchmark, blobs, dataset_of, same_weights
 from torch import nn
 
+from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.metrics import average_forgetting
 from avalanche_nice.training.batches import Batches
-from avalanche_nice.training.metrics import average_forgetting
 from avalanche_nice.training.reading import bulk_reader, read_items
 from avalanche_nice.training.samples import Samples
-from avalanche_nice.training.strategy import Strategy
 
 
 def incremental_benchmark():

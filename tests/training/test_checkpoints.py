@@ -14,7 +14,7 @@ from five_strategies import SETTINGS, build
 from helpers import blob_benchmark, same_weights, tensors_of
 
 from avalanche_nice import AgingPlugin, ContextPlugin, load_checkpoint, save_checkpoint
-from avalanche_nice.training.state import capture_state
+from avalanche_nice.strategies.state import capture_state
 
 TESTS = Path(__file__).parents[1]
 

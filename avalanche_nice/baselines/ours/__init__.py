@@ -1,0 +1,1 @@
+"""The replay methods written here: x-DER, FDR and TAMiL."""

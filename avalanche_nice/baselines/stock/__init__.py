@@ -1,0 +1,1 @@
+"""Avalanche's own baselines, set up for a fair comparison."""

@@ -1,0 +1,57 @@
+"""What Avalanche's own strategies get here: like constructors, cached batches, checks and a byte count."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import avalanche.training as stock
+from torch import Tensor, nn
+
+from avalanche_nice.baselines.shared.memory import draws, host_rng
+from avalanche_nice.baselines.shared.settings import check_memory_settings
+from avalanche_nice.strategies.guards import Guarded
+from avalanche_nice.training.batches import samples_of
+
+LABEL_BYTES = 8
+
+
+class Baseline(Guarded):
+    """Mix into one of Avalanche's strategies, ahead of it."""
+
+    def _replace_plugin(self, kind: type, plugin: Any) -> None:
+        """Put `plugin` in the place of the one that Avalanche's constructor added after the user's."""
+        index = max(index for index, each in enumerate(self.plugins) if isinstance(each, kind))
+        self.plugins[index] = plugin
+
+
+class Naive(Baseline, stock.Naive):
+    """Avalanche's plain fine-tuning, on cached batches."""
+
+
+class ReplayBaseline(Baseline):
+    """A baseline whose memory is an Avalanche dataset, `buffer`; see `ReplayStrategy` for `sample_bytes`."""
+
+    buffer: Any
+    has_checkpoints = False
+
+    def _set_budget(self, mem_size: int, sample_bytes: int | None) -> None:
+        check_memory_settings(mem_size, sample_bytes)
+        self.mem_size = mem_size
+        self.sample_bytes = sample_bytes
+
+    @property
+    def memory_bytes(self) -> int:
+        buffer = self.buffer
+        entry_bytes = (self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES if len(buffer) else 0
+        return super().memory_bytes + len(buffer) * entry_bytes
+
+    def _replay_batches(self, size: int, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
+        """Endless draws from the buffer, of this size or else the whole buffer."""
+        samples = samples_of(self, self.buffer.train())
+        return (
+            samples.batch(slots) + [column.index_select(0, slots) for column in extra_columns]
+            for slots in draws(len(samples), size, host_rng(), self.device)
+        )
+
+
+def loss_function(criterion: Any) -> Any:
+    return nn.CrossEntropyLoss() if criterion is None else criterion

@@ -1,0 +1,134 @@
+"""Avalanche's GDumb (Prabhu et al., 2020), with the method's learning rate schedule and CutMix."""
+
+import copy
+import math
+from typing import Any
+
+import avalanche.training as stock
+import numpy as np
+import torch
+from avalanche.training.plugins import GDumbPlugin
+from torch import Tensor
+
+from avalanche_nice.baselines.shared.memory import host_rng
+from avalanche_nice.baselines.shared.network import Passes
+from avalanche_nice.baselines.shared.settings import require_non_negative, require_positive
+from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
+from avalanche_nice.training.batches import samples_of
+from avalanche_nice.training.checks import count_outputs
+
+CUTMIX_RATE = 0.5
+
+
+class GDumb(ReplayBaseline, stock.GDumb):
+    """After each episode the model starts again from its first weights and learns from the memory alone.
+
+    `train_epochs` counts passes over the memory. The rate moves between the optimizer's and `min_lr`
+    (a tenth of it by default). `cutmix_alpha` turns CutMix on; the paper uses 1.0 for colour images.
+    """
+
+    _row_name = "Memory entry"
+
+    def __init__(
+        self,
+        *,
+        mem_size: int,
+        sample_bytes: int | None = None,
+        train_epochs: int = 500,
+        min_lr: float | None = None,
+        cutmix_alpha: float | None = None,
+        criterion: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        self._set_budget(mem_size, sample_bytes)
+        if min_lr is not None:
+            require_non_negative(min_lr=min_lr)
+        if cutmix_alpha is not None:
+            require_positive(cutmix_alpha=cutmix_alpha)
+        super().__init__(
+            mem_size=mem_size, train_epochs=train_epochs, criterion=loss_function(criterion), **kwargs
+        )
+        self.min_lr = min_lr
+        self.cutmix_alpha = cutmix_alpha
+        self._max_lrs = [group["lr"] for group in self.optimizer.param_groups]
+        self._gdumb = _InPlaceGDumbPlugin(mem_size)
+        self._replace_plugin(GDumbPlugin, self._gdumb)
+        self._mix: tuple[Tensor, float] | None = None
+
+    @property
+    def buffer(self) -> Any:
+        return self._gdumb.storage_policy.buffer
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        super().check_model_and_optimizer(**kwargs | {"reset_optimizer_state": True})
+        example = self.dataloader.samples.example
+        if self.cutmix_alpha is not None and example.ndim < 3:
+            raise ValueError(
+                f"CutMix needs images, not inputs of shape {tuple(example.shape[1:])}; use cutmix_alpha=None."
+            )
+        self._rng = host_rng()
+        self._passes = Passes(self.model)
+
+    def forward(self) -> Tensor:
+        return self._passes(self.mb_x) if self.is_training else super().forward()
+
+    def criterion(self) -> Tensor:
+        loss = super().criterion()
+        if not self.is_training or self._mix is None:
+            return loss
+        donor_labels, own_share = self._mix
+        return own_share * loss + (1 - own_share) * self._criterion(self.mb_output, donor_labels)
+
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        for group, high in zip(self.optimizer.param_groups, self._max_lrs, strict=True):
+            low = high / 10 if self.min_lr is None else min(self.min_lr, high)
+            group["lr"] = restarting_rate(self.clock.train_exp_epochs, high, low)
+        super()._before_training_epoch(**kwargs)
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        self._mix = None
+        if self.cutmix_alpha is not None and self._rng.random() < CUTMIX_RATE:
+            self.mbatch[0], donors, own_share = cutmix(self.mb_x, self.cutmix_alpha, self._rng)
+            self._mix = self.mb_y[donors], own_share
+        super()._before_forward(**kwargs)
+
+
+def restarting_rate(epoch: int, high: float, low: float) -> float:
+    """One warm-up epoch, then cosines from `high` towards `low` that restart at each power of two."""
+    if epoch == 0:
+        return high / 10
+    period = 2 ** (epoch.bit_length() - 1)
+    return low + (high - low) * (1 + math.cos(math.pi * (epoch - period) / period)) / 2
+
+
+def cutmix(x: Tensor, alpha: float, rng: np.random.Generator) -> tuple[Tensor, Tensor, float]:
+    """Paste one box from a shuffled batch; return the images, their donors and the share left unchanged."""
+    side = math.sqrt(1 - rng.beta(alpha, alpha))
+    box = []
+    for length in x.shape[-2:]:
+        centre, reach = int(rng.integers(length)), int(length * side) // 2
+        box.append(slice(max(centre - reach, 0), min(centre + reach, length)))
+    donors = torch.rand(len(x), device=x.device).argsort()
+    patch = x[..., box[0], box[1]][donors]
+    mixed = x.clone()
+    mixed[..., box[0], box[1]] = patch
+    return mixed, donors, 1 - patch.numel() / x.numel()
+
+
+class _InPlaceGDumbPlugin(GDumbPlugin):
+    """Avalanche swaps the model for a copy, which leaves the user holding an outdated one."""
+
+    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        if self.init_model is None:
+            # A lazy layer gets its first weights from a first pass.
+            count_outputs(
+                strategy.model, samples_of(strategy, strategy.experience.dataset, cached=False).example
+            )
+            self.init_model: Any = copy.deepcopy(strategy.model)
+        strategy.model.load_state_dict(self.init_model.state_dict())
+        strategy.model_adaptation(self.init_model)
+
+    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        # The same as Avalanche's, without its call to a deprecated method.
+        self.storage_policy.post_adapt(strategy, strategy.experience)
+        strategy.adapted_dataset = self.storage_policy.buffer.train()

@@ -1,0 +1,141 @@
+"""From a method's name and settings to a strategy."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.templates import BaseTemplate
+from pydantic import TypeAdapter, ValidationError
+from torch import nn
+
+from avalanche_nice.baselines import ColourViews
+from avalanche_nice.experiments.config.files import lineage, merged
+from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
+from avalanche_nice.models.recipe import find
+
+STRATEGIES = {
+    "nice": "avalanche_nice.strategies.nice:NICE",
+    "nice-logistic": "avalanche_nice.strategies.nice:NICE",
+    "sleep": "avalanche_nice.strategies.sleep:Sleep",
+    "xder": "avalanche_nice.baselines:XDER",
+    "fdr": "avalanche_nice.baselines:FDR",
+    "tamil": "avalanche_nice.baselines:TAMiL",
+    "er": "avalanche_nice.baselines:ER",
+    "der": "avalanche_nice.baselines:DER",
+    "gdumb": "avalanche_nice.baselines:GDumb",
+    "agem": "avalanche_nice.baselines:AGEM",
+    "icarl": "avalanche_nice.baselines:ICaRL",
+    "naive": "avalanche_nice.baselines:Naive",
+    "joint": "avalanche_nice.baselines:Naive",
+}
+EVAL_BATCH_SIZE = 256
+
+# These beat the config's shared keys, and yield to the method's own settings.
+_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "nice-logistic": {"detector": "logistic"},
+    "gdumb": {"epochs": 500},
+}
+_SET_BY_THE_RUN = {
+    *("self", "model", "optimizer", "criterion", "train_mb_size", "train_epochs"),
+    *("device", "plugins", "evaluator", "eval_every", "peval_mode"),
+}
+_CHECKED_TYPES = [kind for plain in (int, float, bool) for kind in (plain, plain | None)]
+
+
+def method_settings(config: Config, method: str) -> tuple[str, Training, dict[str, Any]]:
+    """The method's strategy name, its training settings, and the keywords of its constructor."""
+    own: dict[str, Any] = {}
+    for strategy in lineage(method, config.settings):
+        own = merged(config.settings.get(strategy, {}), own)
+    own.pop("based_on", None)
+    given = {key: getattr(config, key) for key in Training.model_fields}
+    values = given | _OWN_DEFAULTS.get(strategy, {}) | own
+    shared = {key: values.pop(key) for key in Training.model_fields}
+    where = f"Settings of {method}"
+    return strategy, validated(Training, shared, where), checked_keywords(strategy, values, where)
+
+
+def strategy_class(strategy: str) -> type:
+    found = find(STRATEGIES.get(strategy, strategy), "method", list(STRATEGIES))
+    if not (isinstance(found, type) and issubclass(found, BaseTemplate)):
+        raise ValueError(f"Method {strategy} is not an Avalanche strategy class.")
+    return found
+
+
+def keywords_of(strategy: str) -> dict[str, inspect.Parameter]:
+    """The constructor's parameters, with those that it hands to its bases through **kwargs."""
+    keywords: dict[str, inspect.Parameter] = {}
+    for base in strategy_class(strategy).__mro__[:-1]:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+            keywords = {each.name: each for each in named} | keywords
+            if not any(each.kind == each.VAR_KEYWORD for each in parameters):
+                break
+    return keywords
+
+
+def checked_keywords(strategy: str, values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    parameters = {name: each for name, each in keywords_of(strategy).items() if name not in _SET_BY_THE_RUN}
+    checked = dict(values)
+    for key, value in values.items():
+        if key not in parameters:
+            hint = suggestion(str(key), [*Training.model_fields, *parameters])
+            raise ValueError(f"{where}: unknown key {key!r}; {hint}")
+        if parameters[key].annotation in _CHECKED_TYPES and (key, value) != ("last_episode", "final"):
+            try:
+                checked[key] = TypeAdapter(parameters[key].annotation).validate_python(value)
+            except ValidationError as error:
+                raise ValueError(f"{where}: {key}={value!r}: {error.errors()[0]['msg']}.") from error
+    return checked
+
+
+def build_strategy(
+    strategy: str,
+    training: Training,
+    keywords: Mapping[str, Any],
+    model: nn.Module,
+    device: str = "cpu",
+    plugins: tuple[Any, ...] = (),
+) -> Any:
+    offered = {
+        "optimizer": _optimizer(training, model.to(device)),
+        "criterion": _criterion(training),
+        "train_mb_size": training.batch_size,
+        "train_epochs": training.epochs,
+        "eval_mb_size": EVAL_BATCH_SIZE,
+        "device": device,
+        "plugins": list(plugins),
+        # It only gathers what the strategy publishes; the run does its own scoring and logging.
+        "evaluator": EvaluationPlugin(loggers=[BaseLogger()], collect_all=False),
+    }
+    criterion = keywords_of(strategy).get("criterion")
+    # A method with a default loss of its own keeps it.
+    if training.loss == "cross-entropy" and (criterion is None or criterion.default is not criterion.empty):
+        del offered["criterion"]
+    try:
+        if isinstance(keywords.get("views"), dict):
+            keywords = {**keywords, "views": ColourViews(**keywords["views"])}
+        return strategy_class(strategy)(model=model, **{**offered, **keywords})
+    except TypeError as error:
+        raise ValueError(f"Method {strategy} cannot be built from {dict(keywords)}: {error}") from error
+
+
+def _optimizer(training: Training, model: nn.Module) -> torch.optim.Optimizer:
+    common: dict[str, Any] = {"lr": training.lr, "weight_decay": training.weight_decay}
+    if training.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), momentum=training.momentum, **common)
+    return {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[training.optimizer](
+        model.parameters(), **common
+    )
+
+
+def _criterion(training: Training) -> Any:
+    if training.loss == "cross-entropy":
+        return nn.CrossEntropyLoss()
+    from avalanche_nice.models.sleep_mlp import rectified_error
+
+    return rectified_error

@@ -1,0 +1,1 @@
+"""Doing runs, and keeping what they give."""

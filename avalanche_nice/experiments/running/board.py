@@ -1,0 +1,42 @@
+"""A run's TensorBoard log, with the number of episodes learned as its x axis."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from avalanche_nice.experiments.config.plan import Run
+
+_MEASURES = ("accuracy", "forgetting", "memory_bytes", "train_seconds", "eval_seconds")
+
+
+class Board(SummaryWriter):
+    """Starts empty and catches up with the history, so that a resumed run logs each episode once."""
+
+    def __init__(self, folder: Path, run: Run) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        super().__init__(str(folder))
+        self.n_logged = 0
+        settings = run.model_dump(include={"dataset", "method", "budget", "seed"}) | {"model": run.model.name}
+        settings |= run.training.model_dump() | run.keywords
+        plain = {
+            key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()
+        }
+        # `add_hparams` would open a second run. TensorBoard takes its columns from the first experiment
+        # summary that it meets, so none is written and it gathers those of all methods by itself.
+        _, *session = hparams(plain, {})
+        for summary in session:
+            self._get_file_writer().add_summary(summary)
+
+    def log(self, history: list[dict[str, Any]]) -> None:
+        for scores in history[self.n_logged :]:
+            by_episode = scores["accuracy_by_episode"]
+            # The HParams tab shows the first metrics of the alphabet.
+            values = {f"Comparison/{name}": scores[name] for name in _MEASURES if scores[name] is not None}
+            values |= {f"accuracy_by_episode/{index + 1}": value for index, value in enumerate(by_episode)}
+            for name, value in (values | scores["published"]).items():
+                self.add_scalar(name, value, len(by_episode))
+        self.n_logged = len(history)
+        self.flush()

@@ -1,0 +1,111 @@
+"""One run: learning the episodes in turn, scoring after each, and going on from a checkpoint."""
+
+import platform
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from avalanche_nice.experiments.config.methods import STRATEGIES
+from avalanche_nice.experiments.config.plan import Run, version_of
+from avalanche_nice.experiments.running.saved import SavedRun
+from avalanche_nice.experiments.running.scoring import EpochBar, Scoreboard, Tracer
+from avalanche_nice.experiments.stream import Stream
+from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.checkpoint import load_checkpoint
+from avalanche_nice.strategies.metrics import average_forgetting
+
+# What is known after one episode: plain values, since checkpoints and result files hold them.
+Scores = dict[str, Any]
+
+_PACKAGES = ("avalanche_nice", "avalanche", "torch", "numpy", "sklearn")
+
+
+def start(run: Run, stream: Stream, device: str, plugins: tuple[Any, ...] = ()) -> Any:
+    """The untrained strategy. For one seed, every method starts from the same weights."""
+    random.seed(run.seed)
+    np.random.seed(run.seed)
+    torch.manual_seed(run.seed)
+    model = run.model.build(stream.input_format.shape)
+    if run.model.is_built_in and STRATEGIES.get(run.strategy, "").startswith("avalanche_nice.baselines"):
+        # Convolutions and pooling are faster in this layout, which NICE's step chooses for itself.
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return run.build(model, device, plugins)
+
+
+def perform(
+    run: Run,
+    device: str = "cpu",
+    checkpoint: Path | None = None,
+    on_episode: Callable[[list[Scores]], None] = lambda history: None,
+    show_progress: bool = False,
+) -> dict[str, Any]:
+    """Do the run, from `checkpoint` if that exists, and return its result."""
+    stream, is_joint = run.stream(), run.strategy == "joint"
+    benchmark = stream.benchmark()
+    episodes = (stream.benchmark(joint=True) if is_joint else benchmark).train_stream
+    scoreboard = Scoreboard()
+    tracers = [Tracer(run.trace, scoreboard, benchmark.test_stream[0])] if run.trace else []
+    total, disable = len(episodes) * run.training.epochs, None if show_progress else True
+    with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
+        strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))
+        saved = SavedRun(run, strategy, stream.class_names, stream.input_format, stream.scaling)
+        # Avalanche's own strategies cannot save their memories.
+        checkpoint = checkpoint if isinstance(strategy, Strategy) else None
+        history = (
+            load_checkpoint(strategy, checkpoint)["history"] if checkpoint and checkpoint.exists() else []
+        )
+        bar.update(len(history) * run.training.epochs)
+        for index in range(len(history), len(episodes)):
+            seen = stream.episodes if is_joint else stream.episodes[: index + 1]
+            scores: Scores = {
+                "train_seconds": _seconds(device, strategy.train, episodes[index]),
+                "eval_seconds": _seconds(
+                    device, scoreboard.evaluate, strategy, benchmark.test_stream[: len(seen)]
+                ),
+            }
+            if tracers:
+                scores["trace"] = tracers[0].points
+            history.append(scores | _scores(strategy, scoreboard, seen, history))
+            if checkpoint:
+                saved.save(checkpoint, history=history)
+            on_episode(history)
+    layers = strategy.summary().layers if hasattr(strategy, "predict_episode") else []
+    return {
+        "history": history,
+        "accuracy_matrix": [scores["accuracy_by_episode"] for scores in history],
+        "episodes": [[stream.class_names[label] for label in classes] for classes in stream.episodes],
+        "neurons": [
+            {"layer": each.name, "spare": each.spare, "by_episode": each.by_episode} for each in layers
+        ],
+        "device": torch.cuda.get_device_name(device) if run.device_type == "cuda" else device,
+        "threads": torch.get_num_threads(),
+        "versions": {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES},
+    }
+
+
+def _scores(strategy: Any, scoreboard: Scoreboard, seen: list[list[int]], earlier: list[Scores]) -> Scores:
+    row = [scoreboard.accuracy(classes) for classes in seen]
+    matrix = [*(scores["accuracy_by_episode"] for scores in earlier), row]
+    published = strategy.evaluator.get_last_metrics()
+    strategy.evaluator.reset_last_metrics()
+    return {
+        "accuracy": scoreboard.accuracy(),
+        "accuracy_by_episode": row,
+        "forgetting": average_forgetting(matrix),
+        "memory_bytes": int(strategy.memory_bytes) if hasattr(strategy, "memory_bytes") else None,
+        "published": {name: value for name, value in published.items() if type(value) in (int, float)},
+    }
+
+
+def _seconds(device: str, work: Callable[..., object], *arguments: Any) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - began

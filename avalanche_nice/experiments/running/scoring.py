@@ -1,0 +1,68 @@
+"""Plugins that watch a run: its test accuracy, its first episode during training, and its progress."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from avalanche.core import SupervisedPlugin
+from tqdm import tqdm
+
+from avalanche_nice.experiments.config.plan import Trace
+from avalanche_nice.training.checks import NonFiniteError
+from avalanche_nice.training.randomness import preserved_randomness
+
+
+class Scoreboard(SupervisedPlugin):
+    """Counts the right answers of an evaluation, by class."""
+
+    def evaluate(self, strategy: Any, experiences: Any) -> None:
+        self.right: Counter[int] = Counter()
+        self.asked: Counter[int] = Counter()
+        with preserved_randomness():
+            strategy.eval(experiences)
+
+    def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        # An outside strategy may diverge without a word, and NaN scores would pass for chance.
+        if strategy.mb_output.isnan().any():
+            raise NonFiniteError("Training diverged: the model's outputs are NaN. Lower the learning rate.")
+        self.asked.update(strategy.mb_y.tolist())
+        self.right.update(strategy.mb_y[strategy.mb_output.argmax(1) == strategy.mb_y].tolist())
+
+    def accuracy(self, classes: Sequence[int] | None = None) -> float:
+        classes = list(self.asked) if classes is None else classes
+        return 100 * sum(self.right[label] for label in classes) / sum(self.asked[label] for label in classes)
+
+
+class Tracer(SupervisedPlugin):
+    """Scores one experience between the updates of an episode's first epochs, and after every epoch."""
+
+    def __init__(self, trace: Trace, scoreboard: Scoreboard, experience: Any) -> None:
+        super().__init__()
+        self.trace, self.scoreboard, self.experience = trace, scoreboard, experience
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        # The current episode's (epoch, update, accuracy), counted from 1.
+        self.points: list[tuple[int, int, float]] = []
+        self.updates = 0
+
+    def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        self.updates += 1
+        if strategy.clock.train_exp_epochs < self.trace.epochs and self.updates % self.trace.every == 0:
+            self._score(strategy)
+
+    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if not self.points or self.points[-1][1] != self.updates:
+            self._score(strategy)
+
+    def _score(self, strategy: Any) -> None:
+        self.scoreboard.evaluate(strategy, self.experience)
+        self.points.append((strategy.clock.train_exp_epochs + 1, self.updates, self.scoreboard.accuracy()))
+
+
+class EpochBar(SupervisedPlugin):
+    def __init__(self, bar: tqdm) -> None:
+        super().__init__()
+        self.bar = bar
+
+    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        self.bar.update()

@@ -1,0 +1,1 @@
+"""The methods as Avalanche strategies and plugins, with their base and checkpoints."""

@@ -1,0 +1,139 @@
+"""The base of NICE, Sleep, x-DER, FDR and TAMiL."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from avalanche.training.plugins.evaluation import default_evaluator
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avalanche_nice.strategies.guards import Guarded
+from avalanche_nice.strategies.state import capture_state, restore_state
+from avalanche_nice.training import checks
+from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.randomness import derived_generator
+from avalanche_nice.training.samples import Samples
+
+
+class Strategy(Guarded, SupervisedTemplate):
+    """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
+
+    An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
+    """
+
+    allows_returning_classes = True
+    _after_non_finite = f"{Guarded._after_non_finite} What earlier episodes learned is intact."
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+        train_mb_size: int = 32,
+        train_epochs: int = 1,
+        eval_mb_size: int | None = 256,
+        device: str | torch.device = "cpu",
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+    ) -> None:
+        super().__init__(
+            model=model,
+            optimizer=optimizer,
+            criterion=nn.CrossEntropyLoss() if criterion is None else criterion,
+            train_mb_size=train_mb_size,
+            train_epochs=train_epochs,
+            eval_mb_size=eval_mb_size,
+            device=device,
+            plugins=plugins,
+            evaluator=evaluator,
+            eval_every=eval_every,
+            peval_mode=peval_mode,
+        )
+        self.generator = derived_generator()
+        # The classes of each episode so far; from `before_training_exp` on, the current one is included.
+        self.episode_classes: list[list[int]] = []
+        # The current episode's training data; None between episodes.
+        self.samples: Samples | None = None
+        self._episode_start: dict[str, Any] | None = None
+
+    def scores(self, x: Tensor) -> Tensor:
+        """One score for each class, for a batch on the device; the largest is the prediction."""
+        return self.model(x)
+
+    def predict(self, x: Any) -> Tensor:
+        """The class label of each input in a tensor or array, on the input's device."""
+        return self._infer(lambda batch: self.scores(batch).argmax(1), x)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.get_state(), "episode_classes": self.episode_classes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generator.set_state(state["generator"])
+        self.episode_classes = [list(classes) for classes in state["episode_classes"]]
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        checks.check_model(self.model)
+        try:
+            return super().train(experiences, eval_streams, **kwargs)
+        except BaseException:
+            self._undo_episode()
+            raise
+
+    def forward(self) -> Tensor:
+        return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
+
+    def criterion(self) -> Tensor:
+        if not self.is_training:
+            checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
+        return super().criterion()
+
+    def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
+        super().make_train_dataloader(*args, **kwargs)
+        self.samples = self.dataloader.samples
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        super().check_model_and_optimizer(**kwargs)
+        assert self.samples is not None
+        classes = self.samples.labels.unique().tolist()
+        if not self.allows_returning_classes:
+            checks.check_classes_are_new(classes, self.episode_classes)
+        self._episode_start = copy.deepcopy(capture_state(self))
+        self.episode_classes.append(classes)
+
+    def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+        """Apply `function` to `x` in eval mode, a batch at a time."""
+        x = torch.as_tensor(x)
+        if x.ndim < 2:
+            raise ValueError(
+                f"Expected a batch, and got shape {tuple(x.shape)}; for one input, pass x[None]."
+            )
+        if not checks.all_finite([x]):
+            raise checks.NonFiniteError("The input holds a NaN or an infinity.")
+        self.model.to(self.device)
+        dtype = dtype_of(self.model) if x.is_floating_point() else None
+        with checks.evaluating(self.model):
+            try:
+                parts = [function(batch.to(self.device, dtype)) for batch in x.split(self.eval_mb_size)]
+            except checks.INPUT_ERRORS:
+                # Names the cause if it is the input's shape or type.
+                checks.count_outputs(self.model, x[:2].to(self.device, dtype))
+                raise
+        return torch.cat(parts).to(x.device)
+
+    def _count_finished_episodes(self) -> int:
+        return len(self.episode_classes)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+        self.samples = self._episode_start = None
+
+    def _undo_episode(self) -> None:
+        self._train_cleanup()
+        if self._episode_start is not None:
+            restore_state(self, self._episode_start)
+        self.samples = self._episode_start = None

@@ -1,0 +1,133 @@
+"""Sleep as a plugin for any Avalanche strategy."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
+from avalanche.core import SupervisedPlugin
+from avalanche.training import JointTraining
+from torch import nn
+
+from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
+from avalanche_nice.sleep.head import find_head
+from avalanche_nice.sleep.settings import SleepSettings
+from avalanche_nice.sleep.stimulus import InputStatistics
+from avalanche_nice.strategies.metrics import publish
+from avalanche_nice.training.batches import samples_of
+from avalanche_nice.training.checks import NonFiniteError
+from avalanche_nice.training.randomness import derived_generator
+from avalanche_nice.training.samples import Samples
+
+
+class SleepPlugin(SupervisedPlugin):
+    """Lets the model's fully connected head sleep after awake training.
+
+    Args:
+        when: "each" sleeps after every episode; "end" sleeps once as many episodes have been learned as
+            their stream holds.
+        settings: Those of `SleepSettings`.
+    """
+
+    changes_frozen_weights = True
+
+    def __init__(self, *, when: str = "each", **settings: Any) -> None:
+        super().__init__()
+        if when not in ("each", "end"):
+            raise ValueError(f"when={when!r} is unknown; use 'each' or 'end'.")
+        self.when = when
+        self.settings = SleepSettings(**settings)
+        self.statistics = InputStatistics(tracks_peak=self.settings.stimulus == "active")
+        self.episodes = 0
+        self.seed = derived_generator().initial_seed()
+        # Of the latest sleep phase.
+        self.reports: list[LayerReport] = []
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.statistics.memory_bytes
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        """Refuse now what would fail after the awake training."""
+        if isinstance(strategy.experience, OnlineCLExperience):
+            raise ValueError(
+                "A sleep phase after every few samples of an online stream would undo what is learned; train "
+                "on whole experiences, or call sleep_once when you choose."
+            )
+        head = find_head(_model_of(strategy), _episode_samples(strategy).example, self.settings.layers)
+        self.settings.per_layer(len(head.layers))
+        self._is_due(strategy)
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        try:
+            self._observe_and_sleep(strategy)
+        except NonFiniteError as error:
+            where = f"episode {self.episodes + 1} (experience {self.episodes})"
+            raise NonFiniteError(f"{error}. It stopped in {where}.") from error
+        self.episodes += 1
+        if self.when == "end" and not self.reports and _ends_its_stream(strategy.experience):
+            warnings.warn(
+                "when='end' has not slept: the stream's last experience is learned, but only "
+                f"{self.episodes} of its {len(_whole_stream(strategy.experience))}. If no more follow, "
+                "call sleep_once.",
+                stacklevel=2,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "episodes": self.episodes, "statistics": self.statistics.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.statistics.load_state_dict(state["statistics"])
+        self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
+
+    def _observe_and_sleep(self, strategy: Any) -> None:
+        settings, samples, is_due = self.settings, _episode_samples(strategy), self._is_due(strategy)
+        head = find_head(_model_of(strategy), samples.example, settings.layers)
+        # A failure halfway must leave the statistics as they were.
+        statistics = copy.deepcopy(self.statistics)
+        batch_size = max(strategy.train_mb_size, strategy.eval_mb_size)
+        observation = observe(head, samples, batch_size, statistics, is_due and not settings.is_calibrated)
+        if is_due:
+            steps = settings.steps + self.episodes * settings.extra_steps
+            rng = np.random.default_rng([self.seed, self.episodes])
+            self.reports = sleep_head(head, statistics, observation, settings, steps, rng)
+            for report in self.reports:
+                for figure in ("firing_rate", "active_share", "weight_change"):
+                    publish(strategy, f"Sleep/{figure}/{report.name}", getattr(report, figure), self.episodes)
+        self.statistics = statistics
+
+    def _is_due(self, strategy: Any) -> bool:
+        if self.when == "each" or isinstance(strategy, JointTraining):
+            return True
+        try:
+            return (self.episodes + 1) % len(_whole_stream(strategy.experience)) == 0
+        except (TypeError, AttributeError) as error:
+            raise ValueError(
+                "when='end' needs a stream of known length; use when='each', or sleep_once after training."
+            ) from error
+
+
+def _whole_stream(experience: Any) -> Any:
+    # An experience taken from a slice of a stream names that slice as its origin.
+    part = experience.origin_stream
+    return part if part.benchmark is None else part.benchmark.streams[part.name]
+
+
+def _ends_its_stream(experience: Any) -> bool:
+    return experience.logging().current_experience == len(_whole_stream(experience)) - 1
+
+
+def _model_of(strategy: Any) -> nn.Module:
+    """This package's iCaRL wraps the user's model."""
+    return getattr(strategy, "plain_model", strategy.model)
+
+
+def _episode_samples(strategy: Any) -> Samples:
+    """The episode's own data. This package's strategies have it cached, unless a memory replaced it."""
+    if isinstance(strategy, JointTraining):
+        return samples_of(strategy, strategy.adapted_dataset, cached=False)
+    cached = getattr(strategy, "samples", None)
+    if isinstance(cached, Samples) and len(cached) == len(strategy.experience.dataset):
+        return cached
+    return samples_of(strategy, strategy.experience.dataset, cached=False)

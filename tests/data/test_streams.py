@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from avalanche_nice.data.examples import Examples, Source, label_names
+from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.experiments.stream import make_stream
+from avalanche_nice.training.samples import Samples
+
+
+def numbered(labels, first=0):
+    """Each input is its own row number."""
+    return Examples(np.arange(first, first + len(labels), dtype=np.float32)[:, None], label_names(labels))
+
+
+def stream_of(labels, test=None, seed=0, **options):
+    return make_stream(
+        Source(numbered(labels), test), DataSettings(source="", **{"normalize": "none"} | options), seed
+    )
+
+
+def names_of(stream):
+    return [[stream.class_names[label] for label in classes] for classes in stream.episodes]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(2, 30), min_size=2, max_size=7), st.floats(0.01, 0.99), st.integers(0, 9))
+def test_a_split_keeps_every_row_once_and_every_class_on_both_sides(sizes, fraction, seed):
+    labels = np.repeat(np.arange(len(sizes)) * 7, sizes)
+    stream = stream_of(labels, seed=seed, test_fraction=fraction, class_order="shuffled")
+    assert sorted([*stream.train.rows, *stream.test.rows]) == list(range(len(labels)))
+    assert np.array_equal(stream.test.rows, stream_of(labels, test_fraction=fraction).test.rows)
+    for part in (stream.train, stream.test):
+        assert [stream.class_names[label] for label in part.targets] == [
+            str(labels[row]) for row in part.rows
+        ]
+    for label, name in enumerate(stream.class_names):
+        size = sizes[int(name) // 7]
+        assert 0 < stream.test.targets.count(label) < size
+        assert abs(stream.test.targets.count(label) - fraction * size) <= 1
+
+
+def test_validation_scores_come_from_training_rows_that_are_not_trained_on():
+    stream = stream_of([0, 1] * 20, numbered([0, 1], first=1000), validation_fraction=0.25)
+    trained, scored = (
+        {int(x) for x, _ in map(part.__getitem__, range(len(part)))} for part in (stream.train, stream.test)
+    )
+    assert (len(scored), trained | scored, trained & scored) == (10, set(range(40)), set())
+
+
+def test_scaling_is_measured_on_training_rows_alone():
+    stream = stream_of([0, 1] * 2, numbered([0, 1], first=1000), normalize="standard")
+    assert (stream.scaling.offset.item(), stream.scaling.scale.item()) == pytest.approx((1.5, 1.25**0.5))
+
+
+def test_episodes_are_a_count_or_lists_of_names():
+    labels = ["c10", "c2", "b", "11", "3"] * 3
+    assert names_of(stream_of(labels)) == [["3", "11", "b"], ["c2", "c10"]]
+    assert names_of(stream_of(labels, episodes=3)) == [["3", "11"], ["b", "c2"], ["c10"]]
+    stream = stream_of(labels, episodes=[["b"], [11, "c2"]])
+    assert (names_of(stream), stream.episodes) == ([["b"], ["11", "c2"]], [[0], [1, 2]])
+
+
+def test_a_shuffled_order_follows_the_seed():
+    labels = list(range(8)) * 2
+    first, again, other = (
+        names_of(stream_of(labels, seed=seed, class_order="shuffled")) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+    pairs = names_of(stream_of(labels, seed=3, class_order="shuffled-episodes"))
+    assert pairs != sorted(pairs) == [["0", "1"], ["2", "3"], ["4", "5"], ["6", "7"]]
+
+
+def test_subsets_take_the_first_rows():
+    labels, test = [0, 1, 2, 3] * 5, numbered([0, 1, 2, 3] * 2)
+    stream = stream_of(labels, test, train_per_class=2, test_per_class=1)
+    assert (stream.train.rows.tolist(), stream.test.rows.tolist()) == (list(range(8)), list(range(4)))
+    assert stream_of(labels, test, train_per_episode=3).train.rows.tolist() == [0, 1, 2, 3, 4, 6]
+
+
+def test_strategies_read_an_experience_in_bulk_and_get_its_items():
+    dataset = stream_of([0, 1, 2, 3] * 5, normalize="standard").benchmark().train_stream[1].dataset
+    samples = Samples(dataset)
+    assert samples.is_bulk
+    assert torch.equal(samples.take(torch.arange(len(dataset))), torch.stack([item[0] for item in dataset]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        ([0, 0, 1], {}, "Class '1' has a single sample"),
+        (["cat", "Cat", "a", "A"] * 2, {}, "'Cat' and 'cat' look like one"),
+        ([0, 1] * 2, {"episodes": 3}, "cannot fill 3 episodes"),
+        ([0, 1] * 2, {"episodes": [[0], [2]]}, "'2' is not among 0, 1"),
+        ([0, 1] * 2, {"episodes": [[0], [0, 1]]}, "'0' is listed twice"),
+        ([0, 1] * 2, {"test": numbered([0, 5])}, "'5' has test samples but no training"),
+        ([0, 1] * 2, {"test": numbered([0])}, "classes 1 has no test samples"),
+        ([0, 0, 0, 1, 1], {"episodes": 1, "train_per_episode": 1}, "leaves no sample of '1'"),
+    ],
+)
+def test_a_stream_that_cannot_be_cut_names_the_class(labels, options, message):
+    with pytest.raises(ValueError, match=message):
+        stream_of(labels, **options)
