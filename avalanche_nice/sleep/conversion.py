@@ -17,6 +17,7 @@ from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics, Stimulus
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.checks import NonFiniteError, all_finite, require_at_least
+from avalanche_nice.training.devices import check_device
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
 
@@ -68,7 +69,7 @@ def sleep_once(
             f"data is a {type(data).__name__}; give a tensor, an array or a dataset, such as the "
             ".dataset of a loader or an experience."
         )
-    device = next(model.parameters(), torch.empty(0)).device
+    device = check_device(next(model.parameters(), torch.empty(0)).device)
     samples = Samples(data, device, dtype=dtype_of(model), cache_bytes=0)
     head = find_head(model, samples.example, checked.layers)
     statistics = InputStatistics(tracks_peak=checked.stimulus == "active")

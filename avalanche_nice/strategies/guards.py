@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import CachedBatches
+from avalanche_nice.training.devices import check_device
 
 
 class Guarded(CachedBatches):
@@ -36,6 +37,7 @@ class Guarded(CachedBatches):
         sizes = {"train_mb_size": train_mb_size, "train_epochs": train_epochs}
         sizes["eval_mb_size"] = train_mb_size if eval_mb_size is None else eval_mb_size
         checks.require_at_least(1, **sizes)
+        check_device(kwargs.get("device") or "cpu")
         # Several of Avalanche's strategies append to the list that they are given.
         super().__init__(plugins=list(plugins or ()), **sizes, **kwargs)  # type: ignore[call-arg]
         checks.check_model(self.model)
