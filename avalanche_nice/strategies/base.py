@@ -10,6 +10,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_nice.strategies.guards import Guarded
+from avalanche_nice.strategies.internals import leave_training
 from avalanche_nice.strategies.state import capture_state, restore_state
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
@@ -133,7 +134,7 @@ class Strategy(Guarded, SupervisedTemplate):
         self.samples = self._episode_start = None
 
     def _undo_episode(self) -> None:
-        self._train_cleanup()
+        leave_training(self)
         if self._episode_start is not None:
             restore_state(self, self._episode_start)
         self.samples = self._episode_start = None

@@ -7,8 +7,9 @@ import torch
 from avalanche.training.plugins import EarlyStoppingPlugin
 from torch import Tensor
 
+from avalanche_nice.strategies.internals import cancel_stop
+from avalanche_nice.strategies.loaders import CachedBatches
 from avalanche_nice.training import checks
-from avalanche_nice.training.batches import CachedBatches
 from avalanche_nice.training.devices import check_device
 
 
@@ -51,7 +52,7 @@ class Guarded(CachedBatches):
         super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
         self._episode_index = self._count_finished_episodes()
         samples = self.dataloader.samples
-        checks.check_labels_do_not_restart(self.experience)
+        check_labels_do_not_restart(self.experience)
         checks.check_labels(samples.labels.unique().tolist(), self._count_outputs(samples.example))
         if samples.columns is not None and not checks.all_finite(samples.columns[:1]):
             row = int((~samples.columns[0].isfinite()).nonzero()[0, 0])
@@ -66,7 +67,7 @@ class Guarded(CachedBatches):
     def _before_training_exp(self, **kwargs: Any) -> None:
         super()._before_training_exp(**kwargs)  # type: ignore[misc]
         # A stop asked for in an episode's last epoch would otherwise skip the next episode.
-        self._stop_training = False
+        cancel_stop(self)
         # Early stopping would take a score from before this episode as its best, and return to it.
         keys = tuple(plugin.metric_key for plugin in self.plugins if isinstance(plugin, EarlyStoppingPlugin))
         for name in [name for name in self.evaluator.last_metric_results if name.startswith(keys)]:
@@ -92,6 +93,12 @@ class Guarded(CachedBatches):
         return checks.NonFiniteError(
             f"{cause} in episode {index + 1} (experience {index}). {self._after_non_finite}"
         )
+
+
+def check_labels_do_not_restart(experience: Any) -> None:
+    benchmark: Any = getattr(experience, "benchmark", None)
+    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
+        raise ValueError(f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}")
 
 
 def _restart_adagrad(optimizer: torch.optim.Optimizer) -> None:

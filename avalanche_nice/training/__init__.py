@@ -1,1 +1,1 @@
-"""What all strategies share: cached batches, CUDA-graph steps, checkpoints and metrics."""
+"""Training without Avalanche: cached batches, CUDA-graph steps, checks and atomic files."""

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
-_RESTARTING_LABELS = (
+RESTARTING_LABELS = (
     "Labels must be unique across experiences. If they restart at 0 in each task, rebuild the benchmark "
     "with nc_benchmark(..., task_labels=False) and without class_ids_from_zero_in_each_exp."
 )
@@ -31,7 +30,7 @@ def check_model(model: nn.Module) -> None:
         raise ValueError(f"{type(model).__name__} is not supported; pass model.module and one device.")
     if hasattr(model, "_orig_mod"):
         raise ValueError("A model under torch.compile is not supported; pass the model itself.")
-    if any(isinstance(module, MultiTaskModule) for module in model.modules()):
+    if any(hasattr(module, "forward_single_task") for module in model.modules()):
         raise ValueError("A model that needs task labels is not supported; give it one shared head.")
     half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
     if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
@@ -55,14 +54,8 @@ def check_classes_are_new(classes: Sequence[int], earlier: Sequence[Sequence[int
         if repeated := sorted(set(classes) & set(known)):
             raise ValueError(
                 f"Class {repeated[0]} of experience {len(earlier)} was already learned in experience "
-                f"{episode}, and this method cannot learn a class twice. {_RESTARTING_LABELS}"
+                f"{episode}, and this method cannot learn a class twice. {RESTARTING_LABELS}"
             )
-
-
-def check_labels_do_not_restart(experience: Any) -> None:
-    benchmark: Any = getattr(experience, "benchmark", None)
-    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
-        raise ValueError(f"This benchmark gives different classes the same label. {_RESTARTING_LABELS}")
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
-from avalanche_nice.training.reading import bulk_reader, collate_of, read_items
+from avalanche_nice.training.reading import Reader, bulk_reader, collate_of, read_items
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
 _PROBE_SIZE = 128
@@ -22,6 +22,7 @@ class Samples:
     The rows are read once and kept if they fit in `cache_bytes` and are not augmented. An augmentation
     shows itself by drawing random numbers or by giving another value on a second read; such data, and
     data with a collate function of its own, is read afresh each time. Float inputs are cast to `dtype`.
+    `bulk` reads many rows at once, for a kind of dataset that `bulk_reader` does not know.
     """
 
     def __init__(
@@ -31,13 +32,14 @@ class Samples:
         *,
         dtype: torch.dtype | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        bulk: Reader | None = None,
     ) -> None:
         if len(dataset) == 0:
             raise ValueError("The experience has no samples.")
         self.dataset = dataset
         self.device = torch.device(device)
         self.dtype = dtype
-        bulk = bulk_reader(dataset)
+        bulk = bulk or bulk_reader(dataset)
         self.is_bulk = bulk is not None
         self.has_own_collate = collate_of(dataset) is not default_collate
         self._read = bulk or partial(read_items, dataset)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from avalanche_nice.data.examples import Examples, Source, label_names
 from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.experiments.stream import make_stream
+from avalanche_nice.strategies.datasets import bulk_reader
 from avalanche_nice.training.samples import Samples
 
 
@@ -82,7 +83,7 @@ def test_subsets_take_the_first_rows():
 
 def test_strategies_read_an_experience_in_bulk_and_get_its_items():
     dataset = stream_of([0, 1, 2, 3] * 5, normalize="standard").benchmark().train_stream[1].dataset
-    samples = Samples(dataset)
+    samples = Samples(dataset, bulk=bulk_reader(dataset))
     assert samples.is_bulk
     assert torch.equal(samples.take(torch.arange(len(dataset))), torch.stack([item[0] for item in dataset]))
 

@@ -10,9 +10,10 @@ from helpers import blob_benchmark, blobs, dataset_of, same_weights
 from torch import nn
 
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.datasets import bulk_reader
 from avalanche_nice.strategies.metrics import average_forgetting
 from avalanche_nice.training.batches import Batches
-from avalanche_nice.training.reading import bulk_reader, read_items
+from avalanche_nice.training.reading import read_items
 from avalanche_nice.training.samples import Samples
 
 

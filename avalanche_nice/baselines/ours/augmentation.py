@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from avalanche.benchmarks.utils import AvalancheDataset
-from avalanche.benchmarks.utils.flat_data import FlatData
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
+from avalanche_nice.strategies.datasets import locate
+from avalanche_nice.strategies.internals import origins
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 from avalanche_nice.training.reading import collate_of
 from avalanche_nice.training.samples import Samples
@@ -28,7 +28,9 @@ class RawInputs:
 
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
-        self._first_item, self._steps = _untransformed(samples.dataset, 0)
+        self._origins = origins(samples.dataset)
+        self._origin_of_row, self._row_in_holder = (column.tolist() for column in locate(self._origins))
+        self._first_item, self._steps = self._item(0)
 
     @property
     def is_storable(self) -> bool:
@@ -59,8 +61,14 @@ class RawInputs:
             values = self.transform(ramp, "eval").cpu().flatten().double()
         return float(values @ torch.arange(len(values)).double().sqrt())
 
+    def _item(self, row: int) -> tuple[Any, list[Step]]:
+        """One item as its source holds it, and the steps that lead to `dataset[row]`, innermost first."""
+        origin = self._origins[self._origin_of_row[row]]
+        item, steps = _untransformed(origin.holder, self._row_in_holder[row])
+        return item, steps + [groups for groups, _ in origin.transforms]
+
     def _input(self, row: int) -> Any:
-        return _untransformed(self.samples.dataset, row)[0][0]
+        return self._item(row)[0][0]
 
     def _as_tensor(self, x: Any) -> Tensor:
         if not isinstance(x, Image.Image):
@@ -79,16 +87,7 @@ class RawInputs:
 
 
 def _untransformed(data: Any, row: int) -> tuple[Any, list[Step]]:
-    """One item as its source holds it, and the steps that `data[row]` would apply, innermost first."""
-    if isinstance(data, AvalancheDataset):
-        return _untransformed(data._flat_data, row)
-    if isinstance(data, Subset):
-        return _untransformed(data.dataset, int(data.indices[row]))
-    if isinstance(data, FlatData):
-        part, row = data._get_idx(row)
-        item, steps = _untransformed(data._datasets[part], row)
-        groups = [getattr(data, name, None) for name in ("_frozen_transform_groups", "_transform_groups")]
-        return item, steps + [group for group in groups if group is not None]
+    """One item without the transform that its own dataset would apply, and that transform as a step."""
     if transform := getattr(data, "__dict__", {}).get("transform"):
         # A torchvision data set applies its own transform, whichever group is asked for.
         bare = copy.copy(data)

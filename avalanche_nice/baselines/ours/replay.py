@@ -13,6 +13,7 @@ from avalanche_nice.baselines.shared.memory import Memory, draws, host_rng
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.shared.settings import check_memory_settings, draw_size
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.training.batches import Batches
 from avalanche_nice.training.samples import Samples
 
@@ -76,9 +77,7 @@ class ReplayStrategy(Strategy):
         self._raw = self._raw_inputs(self.samples)
         self._unaugmented = self.samples
         if self.samples.is_random:
-            self._unaugmented = Samples(
-                self.adapted_dataset.eval(), self.device, dtype=self.samples.dtype, cache_bytes=0
-            )
+            self._unaugmented = unaugmented(self.samples)
         self._start_episode()
 
     def _start_episode(self) -> None:

@@ -13,6 +13,7 @@ from avalanche_nice.baselines.shared.memory import reservoir_slots
 from avalanche_nice.baselines.shared.network import bytes_of, find_head
 from avalanche_nice.baselines.shared.rollback import Rollback
 from avalanche_nice.baselines.shared.settings import require_non_negative
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import evaluating, require_at_least
 
 TEACHER_UPDATE_RATE = 0.05
@@ -79,7 +80,7 @@ class TAMiL(ReplayStrategy):
                 targets, _ = self.teacher(batches[1], memory.take("episode", first))
             (logits, compared, replayed), gates = self.student.run_batches(batches, episodes)
             consistency = mse_loss(compared, targets)
-            label_replay = self._criterion(replayed, memory.take("y", second))
+            label_replay = criterion_of(self)(replayed, memory.take("y", second))
             self._extra_loss = torch.add(self.beta * label_replay, consistency, alpha=self.alpha)
         if len(gates) > 1:
             self._extra_loss = self._extra_loss.sub(discrepancy(gates), alpha=self.discrepancy_weight)

@@ -13,6 +13,7 @@ from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.ours.views import random_crops
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
 from avalanche_nice.baselines.shared.settings import require_non_negative, require_positive
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import check_labels, evaluating, require_at_least
 
 CONTRASTED_ENTRIES = 64
@@ -108,10 +109,10 @@ class XDER(ReplayStrategy):
 
     def _loss_within(self, columns: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
         block = outputs.index_select(1, columns), self._blocks.position[labels]
-        class_weights = getattr(self._criterion, "weight", None)
+        class_weights = getattr(criterion_of(self), "weight", None)
         if isinstance(class_weights, Tensor) and class_weights.shape == outputs.shape[1:]:
-            return functional_call(self._criterion, {"weight": class_weights[columns]}, block)
-        return self._criterion(*block)
+            return functional_call(criterion_of(self), {"weight": class_weights[columns]}, block)
+        return criterion_of(self)(*block)
 
     def _contrasted_views(self) -> tuple[Tensor, Tensor]:
         assert self.samples is not None

@@ -11,6 +11,7 @@ from torch import Tensor
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.shared.settings import draw_size
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import require_at_least
 
 
@@ -71,7 +72,7 @@ class _CachedAGEMPlugin(AGEMPlugin):
         if self.buffers:
             x, y, *_ = self.sample_from_memory()
             strategy.optimizer.zero_grad()
-            strategy._criterion(self._passes(x), y).backward()
+            criterion_of(strategy)(self._passes(x), y).backward()
             self.reference_gradients = _flat(_gradients(strategy))
 
     @torch.no_grad()

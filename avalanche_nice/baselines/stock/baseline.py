@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from avalanche_nice.baselines.shared.memory import draws, host_rng
 from avalanche_nice.baselines.shared.settings import check_memory_settings
+from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.guards import Guarded
-from avalanche_nice.training.batches import samples_of
 
 LABEL_BYTES = 8
 

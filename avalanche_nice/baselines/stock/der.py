@@ -12,7 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines.shared.settings import draw_size, require_non_negative
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
-from avalanche_nice.training.batches import samples_of
+from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import evaluating
 
 
@@ -73,7 +74,7 @@ class DER(ReplayBaseline, stock.DER):
         # Once it replays, Avalanche's loop uses cross-entropy whatever the criterion.
         if self._has_own_criterion and self.replay_loader is not None:
             stream = self.mb_output[self.batch_size_mem :], self.mb_y[self.batch_size_mem :]
-            self.loss += self._criterion(*stream) - cross_entropy(*stream)
+            self.loss += criterion_of(self)(*stream) - cross_entropy(*stream)
         super()._before_backward(**kwargs)
 
 

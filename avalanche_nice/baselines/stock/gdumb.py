@@ -14,7 +14,8 @@ from avalanche_nice.baselines.shared.memory import host_rng
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.shared.settings import require_non_negative, require_positive
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
-from avalanche_nice.training.batches import samples_of
+from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import count_outputs
 
 CUTMIX_RATE = 0.5
@@ -77,7 +78,7 @@ class GDumb(ReplayBaseline, stock.GDumb):
         if not self.is_training or self._mix is None:
             return loss
         donor_labels, own_share = self._mix
-        return own_share * loss + (1 - own_share) * self._criterion(self.mb_output, donor_labels)
+        return own_share * loss + (1 - own_share) * criterion_of(self)(self.mb_output, donor_labels)
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         for group, high in zip(self.optimizer.param_groups, self._max_lrs, strict=True):

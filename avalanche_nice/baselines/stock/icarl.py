@@ -10,15 +10,15 @@ from avalanche.benchmarks.utils.utils import concat_datasets
 from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier
 from avalanche.training.losses import ICaRLLossPlugin
-from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from avalanche_nice.baselines.shared.network import bytes_of, find_head, intercepting
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
+from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
 from avalanche_nice.training import checks
-from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.samples import Samples
 
 # Scores are negated distances between unit vectors, so this is below any of a class that has a mean.
@@ -56,12 +56,13 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         # The body normalises instead, and without dividing a zero vector by its length.
         self._nearest_mean = cast(NCMClassifier, self.model.eval_classifier)
         self._nearest_mean.normalize = False
-        self._exemplars, self._criterion = _Exemplars(), _Distillation()
+        self._exemplars, self._distillation = _Exemplars(), _Distillation()
+        set_criterion(self, self._distillation)
         # Avalanche's constructor has no `peval_mode`.
         self._periodic_eval = PeriodicEval(eval_every, peval_mode)
         self._replace_plugin(PeriodicEval, self._periodic_eval)
-        self._replace_plugin(_ICaRLPlugin, self._exemplars)
-        self._replace_plugin(ICaRLLossPlugin, self._criterion)
+        self._replace_plugin(ICaRLPlugin, self._exemplars)
+        self._replace_plugin(ICaRLLossPlugin, self._distillation)
 
     @property
     def buffer(self) -> Any:
@@ -69,12 +70,12 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
 
     @property
     def memory_bytes(self) -> int:
-        if self._criterion.old_model is None:
+        if self._distillation.old_model is None:
             return super().memory_bytes
         means = self._nearest_mean.class_means
         return (
             super().memory_bytes
-            + bytes_of(self._criterion.old_model)
+            + bytes_of(self._distillation.old_model)
             + len(self._exemplars.by_class) * means[0].nbytes
         )
 

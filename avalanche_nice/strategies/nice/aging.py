@@ -15,9 +15,11 @@ from avalanche_nice.nice.masked import MaskedStep
 from avalanche_nice.nice.network import AgedNetwork
 from avalanche_nice.nice.selection import activation_scores
 from avalanche_nice.nice.summary import Summary, summarise
+from avalanche_nice.strategies.datasets import cache_limit, samples_of
+from avalanche_nice.strategies.guards import check_labels_do_not_restart
+from avalanche_nice.strategies.internals import is_stopping
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.training import checks
-from avalanche_nice.training.batches import cache_limit, samples_of
 from avalanche_nice.training.samples import Samples
 
 PHASES = 5
@@ -96,7 +98,7 @@ class AgingPlugin(SupervisedPlugin):
                 raise ValueError(
                     f"{type(plugin).__name__} would change the weights that NICE has frozen; remove it."
                 )
-        checks.check_labels_do_not_restart(strategy.experience)
+        check_labels_do_not_restart(strategy.experience)
         samples = samples_of(strategy, strategy.adapted_dataset, cached=False)
         network = self.attach(strategy.model, samples.example)
         if self.growth.is_automatic:
@@ -117,7 +119,7 @@ class AgingPlugin(SupervisedPlugin):
         self.follow_changes(strategy)
         epoch, length = strategy.clock.train_exp_epochs, self.epochs_per_phase(strategy.train_epochs)
         starts_phase = epoch > 0 and epoch % length == 0 and epoch + length <= strategy.train_epochs
-        if starts_phase and not strategy._stop_training:
+        if starts_phase and not is_stopping(strategy):
             self._select(strategy)
 
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from avalanche_nice.nice.detectors import DEFAULT_DETECTOR, Detector, Episode, m
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.growing import has_incremental_head
 from avalanche_nice.nice.predictor import LOG_FLOOR, Predictor
+from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.strategies.nice.aging import AgingPlugin
 from avalanche_nice.training.checks import require_at_least
@@ -22,7 +23,6 @@ from avalanche_nice.training.randomness import (
     random_state,
     set_random_state,
 )
-from avalanche_nice.training.samples import Samples
 
 
 class ContextPlugin(SupervisedPlugin):
@@ -166,7 +166,7 @@ def _without_augmentation(data: EpisodeData) -> EpisodeData:
     if not samples.is_random:
         return data
     try:
-        plain = Samples(samples.dataset.eval(), samples.device, dtype=samples.dtype, cache_bytes=0)
+        plain = unaugmented(samples)
     except ValueError:
         # The training set has no usable eval transform.
         return data

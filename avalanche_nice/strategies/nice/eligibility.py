@@ -11,6 +11,7 @@ from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates.base_sgd import PeriodicEval
 
 from avalanche_nice.nice.statistics import FixedStatistics
+from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.strategies.nice.aging import AgingPlugin
 from avalanche_nice.training.batches import Batches
 
@@ -38,8 +39,8 @@ def reason_for_masked_step(strategy: Any, base: type) -> str | None:
         return f"{type(optimizer).__name__} is not known to treat each weight on its own"
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimizer has step hooks"
-    if isinstance(strategy._criterion, torch.nn.Module) and any(
-        True for _ in strategy._criterion.parameters()
+    if isinstance(criterion_of(strategy), torch.nn.Module) and any(
+        True for _ in criterion_of(strategy).parameters()
     ):
         return "the criterion has parameters"
     methods = ("forward", "criterion", "backward", "optimizer_step", "_unpack_minibatch")

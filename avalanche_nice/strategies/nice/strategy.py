@@ -14,6 +14,7 @@ from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
 from avalanche_nice.serving.export import export
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.internals import criterion_of, is_stopping
 from avalanche_nice.strategies.nice import eligibility
 from avalanche_nice.strategies.nice.aging import AgingPlugin
 from avalanche_nice.strategies.nice.context import ContextPlugin
@@ -184,7 +185,7 @@ class NICE(Strategy):
         else:
             self._step.learners.read()
         self._running = step = self._step
-        step.start_epoch(self._criterion)
+        step.start_epoch(criterion_of(self))
         self._compact_epoch(step, **kwargs)
         step.learners.write_back()
         self._running = None
@@ -199,7 +200,7 @@ class NICE(Strategy):
                 self.clock.after_training_iteration(self)
             return
         for rows, batch in zip(row_batches, self.dataloader.load(row_batches), strict=True):
-            if self._stop_training:
+            if is_stopping(self):
                 break
             self.mbatch = batch
             self._before_training_iteration(**kwargs)

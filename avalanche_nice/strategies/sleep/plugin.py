@@ -14,8 +14,8 @@ from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
 from avalanche_nice.sleep.head import find_head
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics
+from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.metrics import publish
-from avalanche_nice.training.batches import samples_of
 from avalanche_nice.training.checks import NonFiniteError
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
