@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from avalanche_nice.cli import comparisons, saved_runs, sleep, studies
-from avalanche_nice.experiments import show_warnings_briefly
+from avalanche_nice.experiments.terminal import tidy_warnings
 
 # The packages of the optional extras, by the name that Python fails to import.
 _EXTRAS = {"submitit": "slurm", "optuna": "tune", "onnx": "onnx", "onnxscript": "onnx"}
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (comparisons, saved_runs, studies, sleep):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
-    show_warnings_briefly()
+    tidy_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

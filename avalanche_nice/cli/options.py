@@ -96,8 +96,8 @@ def execution_of(arguments: Namespace) -> "Execution":
 
 def report_failures(records: list[dict[str, Any]], out: Path) -> int:
     """The exit status of a sweep."""
-    from avalanche_nice.experiments.reporting.tables import printable
     from avalanche_nice.experiments.running.folder import ERROR
+    from avalanche_nice.experiments.terminal import printable
 
     failed = [record for record in records if "history" not in record]
     for record in failed:

@@ -42,8 +42,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _tune(arguments: Namespace) -> None:
-    from avalanche_nice.experiments.reporting.tables import printable
     from avalanche_nice.experiments.running.tuning import Search, describe, tune
+    from avalanche_nice.experiments.terminal import printable
 
     config, out = options.config_of(arguments), options.out_of(arguments) / "tuning"
     seeds = config.seeds if arguments.seeds else config.seeds[:1]

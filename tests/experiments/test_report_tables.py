@@ -1,6 +1,6 @@
 import pandas as pd
 
-from avalanche_nice.experiments.papers.published import has_papers_form, papers_figure
+from avalanche_nice.experiments.published import has_papers_form, papers_figure
 from avalanche_nice.experiments.reporting import tables
 from avalanche_nice.experiments.running.folder import spreadsheet_csv
 from avalanche_nice.experiments.running.sweep import worker_devices

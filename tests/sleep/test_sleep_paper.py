@@ -91,10 +91,10 @@ def test_cub_embeddings_are_extracted_once(cub_root, monkeypatch):
 
 
 def test_cub_config_runs_on_an_image_folder(cub_root):
-    study = Study("sleep/cub200", n_trials=1, changes={"data": {"root": str(cub_root)}})
-    (trial,) = study.trials("epochs=2", "settings.sleep.steps=200")
-    assert [*trial.models] == ["T1", "S1", "T2", "S2"]
-    assert not torch.equal(trial.models["T2"].layers[0].weight, trial.models["S2"].layers[0].weight)
+    study = Study("sleep/cub200", n_seeds=1, changes={"data": {"root": str(cub_root)}})
+    (replicate,) = study.replicates("epochs=2", "settings.sleep.steps=200")
+    assert [*replicate.models] == ["T1", "S1", "T2", "S2"]
+    assert not torch.equal(replicate.models["T2"].layers[0].weight, replicate.models["S2"].layers[0].weight)
 
 
 def test_sleep_recovers_the_patches():

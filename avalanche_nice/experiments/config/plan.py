@@ -19,7 +19,7 @@ from avalanche_nice.data.standard import GENERATED
 from avalanche_nice.experiments.config.budgets import memory_keywords
 from avalanche_nice.experiments.config.methods import STRATEGIES, build_strategy, keywords_of, method_settings
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion
-from avalanche_nice.experiments.papers.published import has_papers_form
+from avalanche_nice.experiments.published import has_papers_form
 from avalanche_nice.experiments.stream import Stream, make_stream
 from avalanche_nice.models.recipe import ModelRecipe, find
 from avalanche_nice.training.checks import check_labels, count_outputs

@@ -1,1 +1,1 @@
-"""The two papers' figures and analyses."""
+"""The analyses and experiments of the two papers."""

@@ -10,9 +10,9 @@ from sklearn.ensemble import RandomForestClassifier
 from avalanche_nice.experiments.config.methods import EVAL_BATCH_SIZE
 from avalanche_nice.experiments.config.plan import Run
 from avalanche_nice.experiments.reporting import figures
-from avalanche_nice.experiments.reporting.tables import budget_name, printable
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.learning import start
+from avalanche_nice.experiments.terminal import printable
 
 # The supplement shows all 575 or 591 neurons of the small CNN, and the first 250 of larger networks.
 MOST_NEURONS_SHOWN_WHOLE, TOP_NEURONS = 600, 250
@@ -36,7 +36,7 @@ def write_relearning(records: list[folder.Record], out: Path) -> pd.DataFrame:
     with figures.drawing(8, 0.6 + 1.35 * len(curves)) as figure:
         panels = figure.subplots(len(curves), squeeze=False)[:, 0]
         for axes, ((method, budget), curve) in zip(panels, curves, strict=True):
-            name = f"{printable(method)} {budget_name(budget)}" if budget else printable(method)
+            name = printable(folder.row_name({"method": method, "budget": budget}))
             colour = figures.line_style(method, mean["method"].tolist())["color"]
             axes.plot(curve["accuracy"].to_numpy(), color=colour, linewidth=1)
             for boundary in np.flatnonzero(curve["episode"].diff() > 0):

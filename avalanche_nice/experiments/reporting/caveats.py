@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from avalanche_nice.experiments.reporting.tables import budget_name, row_name
-from avalanche_nice.experiments.running.folder import Record
+from avalanche_nice.experiments.running.folder import Record, budget_name, row_name
 
 
 def caveats(shown: list[Record], stored: list[Record]) -> Iterator[str]:

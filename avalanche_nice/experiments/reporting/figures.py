@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from avalanche_nice.experiments.reporting.tables import printable
 from avalanche_nice.experiments.running.folder import Record, results_table
+from avalanche_nice.experiments.terminal import printable
 from avalanche_nice.training.files import atomic_path
 
 STYLE: dict[Any, Any] = {

@@ -13,6 +13,7 @@ from avalanche_nice.experiments.reporting import figures, tables
 from avalanche_nice.experiments.reporting.caveats import caveats, model_of
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.folder import Record
+from avalanche_nice.experiments.terminal import printable
 
 _TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
 _NOTE = "Mean ± sample standard deviation over seeds."
@@ -43,7 +44,7 @@ def write_report(out: Path) -> str:
         finished = [record for record in records if "history" in record]
         has_paper = any(record["paper"] for record in finished)
         note = _NOTE + _PAPER_NOTE * has_paper
-        cautions = [tables.printable(f"Note: {each}") for each in caveats(records, stored)]
+        cautions = [printable(f"Note: {each}") for each in caveats(records, stored)]
         page = [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)]
         text = []
         for stale in out.glob("figures/[0-9]*_*.png"):
@@ -51,7 +52,7 @@ def write_report(out: Path) -> str:
         for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
             own = list(group)
             overview = tables.overview(own)
-            text.append(f"{tables.printable(dataset)}\n{tables.as_text(overview)}")
+            text.append(f"{printable(dataset)}\n{tables.as_text(overview)}")
             page += [f"<h2>{html.escape(dataset)}</h2>", tables.as_html(overview)]
             for name, caption, figure in _figures(own):
                 page.append(_embedded(figure, caption, out / "figures" / f"{number}_{name}.png"))
@@ -89,7 +90,7 @@ def _embedded(figure: Figure, caption: str, path: Path) -> str:
 def _unfinished(records: list[Record]) -> list[str]:
     rows = [
         {name: record[name] for name in ("dataset", "method", "seed")}
-        | {"budget": tables.budget_name(record["budget"]), "cause": record.get("error", "not finished yet")}
+        | {"budget": folder.budget_name(record["budget"]), "cause": record.get("error", "not finished yet")}
         for record in records
         if "history" not in record
     ]
@@ -101,7 +102,7 @@ def _settings(records: list[Record]) -> pd.DataFrame:
     rows = [
         {
             "method": record["method"],
-            "budget": tables.budget_name(record["budget"]),
+            "budget": folder.budget_name(record["budget"]),
             "model": model_of(record),
             "device": f"{record['device']}, {record['threads']} thread(s)",
             "settings": ", ".join(

@@ -6,8 +6,9 @@ from collections import Counter
 
 import pandas as pd
 
-from avalanche_nice.experiments.papers.published import papers_figure
-from avalanche_nice.experiments.running.folder import Record, results_table
+from avalanche_nice.experiments.published import papers_figure
+from avalanche_nice.experiments.running.folder import Record, budget_name, results_table
+from avalanche_nice.experiments.terminal import printable
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -72,14 +73,6 @@ def rounded(table: pd.DataFrame) -> pd.DataFrame:
     return table.map(lambda cell: cell if isinstance(cell, str) else "-" if pd.isna(cell) else f"{cell:.1f}")
 
 
-def budget_name(budget: float) -> str:
-    return f"x{budget:g}" if budget else "-"
-
-
-def row_name(record: Record) -> str:
-    return f"{record['method']} {budget_name(record['budget'])}" if record["budget"] else record["method"]
-
-
 def as_text(table: pd.DataFrame) -> str:
     return "\n".join("  ".join(row) for row in _padded(_cells(table)))
 
@@ -110,11 +103,6 @@ def as_html(table: pd.DataFrame) -> str:
         for tag in ["td" if index else "th"]
     )
     return f"<div class=table><table><tr>{'</tr><tr>'.join([header, *body])}</tr></table></div>"
-
-
-def printable(text: object) -> str:
-    """One line, without control characters that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in str(text))
 
 
 def _cells(table: pd.DataFrame) -> list[list[str]]:

@@ -78,6 +78,14 @@ def updating(out: Path) -> Iterator[list[Record]]:
         yield records
 
 
+def budget_name(budget: float) -> str:
+    return f"x{budget:g}" if budget else "-"
+
+
+def row_name(record: Record) -> str:
+    return f"{record['method']} {budget_name(record['budget'])}" if record["budget"] else record["method"]
+
+
 def results_table(records: list[Record]) -> pd.DataFrame:
     """One row for each finished run."""
     table = pd.DataFrame([result_row(record) for record in records if "history" in record], columns=COLUMNS)

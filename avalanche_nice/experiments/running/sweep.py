@@ -13,11 +13,11 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from avalanche_nice.experiments.config.plan import Run
-from avalanche_nice.experiments.reporting.tables import printable, row_name
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.board import Board
 from avalanche_nice.experiments.running.learning import perform
 from avalanche_nice.experiments.running.workers import Outcome, in_workers, on_cluster
+from avalanche_nice.experiments.terminal import printable
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _note_failure(home: Path, error: BaseException) -> None:
 
 
 def _outcome_line(record: folder.Record) -> str:
-    title = f"{row_name(record)}, seed {record['seed']}"
+    title = f"{folder.row_name(record)}, seed {record['seed']}"
     if "history" not in record:
         return f"{title}: FAILED: {record['error']}"
     row = folder.result_row(record)

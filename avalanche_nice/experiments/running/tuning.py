@@ -46,6 +46,8 @@ class Search:
 
 @dataclass(frozen=True)
 class Trial:
+    """One point of a search: a method's changed settings, and their validation accuracy."""
+
     method: str
     changes: Changes
     accuracy: float

@@ -11,7 +11,7 @@ from typing import Any
 from joblib.externals.loky import ProcessPoolExecutor
 from tqdm import tqdm
 
-from avalanche_nice.experiments import show_warnings_briefly
+from avalanche_nice.experiments.terminal import tidy_warnings
 
 # An item, and the error if its process died.
 Outcome = tuple[Any, BaseException | None]
@@ -97,7 +97,7 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    show_warnings_briefly()
+    tidy_warnings()
     # tqdm's default lock is a named semaphore, which a stopped worker would leave behind.
     tqdm.set_lock(threading.RLock())
     threading.Thread(target=watch, daemon=True).start()

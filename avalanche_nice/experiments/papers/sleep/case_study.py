@@ -22,7 +22,7 @@ from avalanche_nice.strategies.sleep import Sleep
 
 # Five bits are shared; the other five are divided between the two.
 VECTORS = torch.tensor([[1.0, 1, 1, 1, 1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 0, 0, 0, 1, 1]])
-N_TRIALS = 100
+N_SEEDS = 100
 _OUTCOMES = ("first forgotten", "both right", "C is empty")
 
 
@@ -31,7 +31,7 @@ def case_study(study: Study) -> Finding:
     dataset.targets = [0, 1]
     benchmark = nc_benchmark(dataset, dataset, 2, task_labels=False, shuffle=False)
     rows = []
-    for seed in range(study.n_trials or N_TRIALS):
+    for seed in range(study.n_seeds or N_SEEDS):
         torch.manual_seed(seed)
         model = SleepMLP((10,), 2, hidden=[30], dropout=0, init_range=0.3)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

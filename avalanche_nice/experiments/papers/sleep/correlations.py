@@ -13,15 +13,15 @@ from avalanche_nice.sleep.head import find_head
 
 def class_correlations(study: Study) -> Finding:
     parts = []
-    for trial in study.trials():
-        axes_names = [pd.Index(trial.class_names, name=name) for name in ("class", "other class")]
-        for moment, model in trial.around_last_sleep.items():
-            head = find_head(model, trial.x[:2])
-            features = torch.cat([head.features(batch) for batch in trial.x.split(1024)])
+    for replicate in study.replicates():
+        axes_names = [pd.Index(replicate.class_names, name=name) for name in ("class", "other class")]
+        for moment, model in replicate.around_last_sleep.items():
+            head = find_head(model, replicate.x[:2])
+            features = torch.cat([head.features(batch) for batch in replicate.x.split(1024)])
             for layer, activations in zip(head.layers, head.activations(features), strict=True):
-                matrix = pd.DataFrame(mean_correlations(activations, trial.y).numpy(), *axes_names)
+                matrix = pd.DataFrame(mean_correlations(activations, replicate.y).numpy(), *axes_names)
                 pairs = matrix.stack().reset_index(name="correlation")
-                parts.append(pairs.assign(seed=trial.seed, moment=moment, layer=layer))
+                parts.append(pairs.assign(seed=replicate.seed, moment=moment, layer=layer))
     table = pd.concat(parts, ignore_index=True)
     table["pair"] = (table["class"] == table["other class"]).map({True: "same class", False: "two classes"})
 

@@ -16,18 +16,18 @@ _CONFUSED = {("noise", 0.2), ("blur", 1.5)}
 
 def noise_and_blur(study: Study) -> Finding:
     rows, confusions = [], []
-    for trial in study.trials("data.episodes=1"):
-        if trial.x.ndim != 4 or trial.x.min() < 0 or trial.x.max() > 1:
+    for replicate in study.replicates("data.episodes=1"):
+        if replicate.x.ndim != 4 or replicate.x.min() < 0 or replicate.x.max() > 1:
             raise ValueError("Noise and blur need images in [0, 1]; use image data with data.normalize=unit.")
-        generator = torch.Generator().manual_seed(trial.seed)
+        generator = torch.Generator().manual_seed(replicate.seed)
         for kind, levels in LEVELS.items():
             for level in levels:
-                x = add_noise(trial.x, level, generator) if kind == "noise" else blur(trial.x, level)
-                for moment, model in trial.around_last_sleep.items():
+                x = add_noise(replicate.x, level, generator) if kind == "noise" else blur(replicate.x, level)
+                for moment, model in replicate.around_last_sleep.items():
                     predictions = predictions_of(model, x)
-                    rows.append((trial.seed, kind, level, moment, trial.accuracy(predictions)))
+                    rows.append((replicate.seed, kind, level, moment, replicate.accuracy(predictions)))
                     if (kind, level) in _CONFUSED:
-                        confusions.append(confusion(trial, predictions, f"{kind} {level}, {moment}"))
+                        confusions.append(confusion(replicate, predictions, f"{kind} {level}, {moment}"))
     accuracy = pd.DataFrame(rows, columns=["seed", "kind", "level", "moment", "accuracy"])
     summary = mean_by(accuracy, ["kind", "level"], "moment", "accuracy").sort_index()
     confused = pd.concat(confusions)

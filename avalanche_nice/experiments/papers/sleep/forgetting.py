@@ -16,15 +16,15 @@ from avalanche_nice.experiments.reporting.figures import drawing
 
 def accuracy_by_phase(study: Study) -> Finding:
     rows, confusions = [], []
-    for trial in study.trials():
-        phases = [*trial.models]
-        tasks = {f"task {number}": classes for number, classes in enumerate(trial.episodes, 1)}
-        for phase, model in trial.models.items():
-            predictions = predictions_of(model, trial.x)
+    for replicate in study.replicates():
+        phases = [*replicate.models]
+        tasks = {f"task {number}": classes for number, classes in enumerate(replicate.episodes, 1)}
+        for phase, model in replicate.models.items():
+            predictions = predictions_of(model, replicate.x)
             for task, classes in (tasks | {"all": None}).items():
-                rows.append((trial.seed, phase, task, trial.accuracy(predictions, classes)))
+                rows.append((replicate.seed, phase, task, replicate.accuracy(predictions, classes)))
             if phase in phases[:2] + phases[-2:]:
-                confusions.append(confusion(trial, predictions, f"after {phase}"))
+                confusions.append(confusion(replicate, predictions, f"after {phase}"))
     accuracy, confused = (
         pd.DataFrame(rows, columns=["seed", "phase", "task", "accuracy"]),
         pd.concat(confusions),
@@ -44,19 +44,19 @@ def accuracy_by_phase(study: Study) -> Finding:
 def forward_transfer(study: Study) -> Finding:
     """Accuracy on classes that were never trained, around the first sleep."""
     rows = []
-    for trial in study.trials(n_episodes=1):
-        if len(trial.episodes) < 2:
+    for replicate in study.replicates(n_episodes=1):
+        if len(replicate.episodes) < 2:
             raise ValueError("Forward transfer needs at least two episodes; raise data.episodes.")
-        learned, *later = trial.episodes
+        learned, *later = replicate.episodes
         groups = {"learned": learned, "unseen": [label for classes in later for label in classes]}
-        for moment, model in trial.around_last_sleep.items():
-            predictions = predictions_of(model, trial.x)
+        for moment, model in replicate.around_last_sleep.items():
+            predictions = predictions_of(model, replicate.x)
             for group, classes in groups.items():
-                rows.append((trial.seed, moment, group, trial.accuracy(predictions, classes)))
+                rows.append((replicate.seed, moment, group, replicate.accuracy(predictions, classes)))
             # Naming the right unseen class is transfer only if it beats a guess among the unseen ones.
-            unseen = np.isin(trial.y, groups["unseen"])
+            unseen = np.isin(replicate.y, groups["unseen"])
             guessed = np.isin(predictions, groups["unseen"])[unseen].mean() / len(groups["unseen"])
-            rows.append((trial.seed, moment, "unseen, by guessing", 100 * guessed))
+            rows.append((replicate.seed, moment, "unseen, by guessing", 100 * guessed))
     accuracy = pd.DataFrame(rows, columns=["seed", "moment", "classes", "accuracy"])
     summary = mean_by(accuracy, "classes", "moment", "accuracy")
     with drawing(4.8) as figure:

@@ -7,29 +7,29 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from avalanche_nice.data.examples import in_natural_order
-from avalanche_nice.experiments.papers.sleep.study import Trial
-from avalanche_nice.experiments.reporting.tables import printable
+from avalanche_nice.experiments.papers.sleep.study import Replicate
+from avalanche_nice.experiments.terminal import printable
 
 SLEEP_COLOURS = {"before sleep": "0.35", "after sleep": "#d62728"}
 _MOST_LABELS = 12
 
 
 def mean_by(table: pd.DataFrame, rows: Any, columns: Any, values: str) -> pd.DataFrame:
-    """The mean over trials, with rows and columns in the order of their first appearance."""
+    """The mean over seeds, with rows and columns in the order of their first appearance."""
     return table.pivot_table(values, rows, columns, sort=False)
 
 
-def confusion(trial: Trial, predictions: Tensor, case: str) -> pd.DataFrame:
+def confusion(replicate: Replicate, predictions: Tensor, case: str) -> pd.DataFrame:
     """How often each class was taken for each, as a percentage of the true class."""
-    names, n_classes = trial.class_names, len(trial.class_names)
+    names, n_classes = replicate.class_names, len(replicate.class_names)
     # A model may have more outputs than there are classes; what they win is missing from a row's sum.
     known = predictions < n_classes
     counts = (
-        (trial.y * n_classes + predictions)[known].bincount(minlength=n_classes**2).reshape(n_classes, -1)
+        (replicate.y * n_classes + predictions)[known].bincount(minlength=n_classes**2).reshape(n_classes, -1)
     )
-    shares = 100 * counts / trial.y.bincount(minlength=n_classes).clamp(min=1)[:, None]
+    shares = 100 * counts / replicate.y.bincount(minlength=n_classes).clamp(min=1)[:, None]
     table = pd.DataFrame(shares.numpy(), pd.Index(names, name="true"), pd.Index(names, name="predicted"))
-    return table.stack().reset_index(name="percent").assign(seed=trial.seed, case=case)
+    return table.stack().reset_index(name="percent").assign(seed=replicate.seed, case=case)
 
 
 def draw_confusions(panels: list[Axes], confusions: pd.DataFrame) -> None:

@@ -19,10 +19,18 @@ def overlap_sweep(study: Study) -> Finding:
     rows, pixels_on = [], int(make_patches(**data.options)[0][0].sum())
     for when in SCHEDULES:
         for overlap in range(1, pixels_on, 2):
-            for trial in study.trials(f"data.options.overlap={overlap}", f"settings.sleep.when={when}"):
-                for phase, model in trial.models.items():
+            for replicate in study.replicates(
+                f"data.options.overlap={overlap}", f"settings.sleep.when={when}"
+            ):
+                for phase, model in replicate.models.items():
                     rows.append(
-                        (trial.seed, when, overlap, phase, trial.accuracy(predictions_of(model, trial.x)))
+                        (
+                            replicate.seed,
+                            when,
+                            overlap,
+                            phase,
+                            replicate.accuracy(predictions_of(model, replicate.x)),
+                        )
                     )
     accuracy = pd.DataFrame(rows, columns=["seed", "when", "overlap", "phase", "accuracy"])
     with drawing(8, 3.2) as figure:
@@ -42,16 +50,16 @@ def overlap_sweep(study: Study) -> Finding:
 def weight_spread(study: Study) -> Finding:
     """For each output, the mean weight from its image's on-pixels less the mean from its off-pixels."""
     rows = []
-    for trial in study.trials():
-        is_on = trial.x.flatten(1) > 0
-        for phase, model in trial.models.items():
+    for replicate in study.replicates():
+        is_on = replicate.x.flatten(1) > 0
+        for phase, model in replicate.models.items():
             weights, *later = (matrix.detach() for matrix in model.parameters() if matrix.ndim > 1)
             if later or weights.shape != is_on.shape:
                 raise ValueError(
                     "The weight spread needs one image a class and no hidden layer: sleep/patches."
                 )
-            on, off = (float(weights[trial.y][pixels].mean()) for pixels in (is_on, ~is_on))
-            rows.append((trial.seed, phase, on, off, on - off))
+            on, off = (float(weights[replicate.y][pixels].mean()) for pixels in (is_on, ~is_on))
+            rows.append((replicate.seed, phase, on, off, on - off))
     spread = pd.DataFrame(rows, columns=["seed", "phase", "on_pixels", "off_pixels", "spread"])
     by_phase = spread.drop(columns="seed").groupby("phase", sort=False)
     summary = by_phase.mean()

@@ -21,7 +21,7 @@ from avalanche_nice.training.checks import evaluating
 
 @dataclass(frozen=True)
 class Finding:
-    """`summary` is short enough to print; `tables` hold each trial's numbers."""
+    """`summary` is short enough to print; `tables` hold each replicate's numbers."""
 
     summary: pd.DataFrame
     tables: dict[str, pd.DataFrame]
@@ -29,8 +29,11 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One seed. `models` has the key T1 after the first awake training, S1 after its sleep, and so on."""
+class Replicate:
+    """One seed's networks and test data; the paper calls it a trial.
+
+    `models` has the key T1 after the first awake training, S1 after its sleep, and so on.
+    """
 
     seed: int
     models: dict[str, nn.Module]
@@ -50,21 +53,21 @@ class Trial:
 
 @dataclass(frozen=True)
 class Study:
-    """A config with the user's changes. `n_trials` replaces its seeds with 0, 1, ..."""
+    """A config with the user's changes. `n_seeds` replaces its seeds with 0, 1, ..."""
 
     config: str
     overrides: Sequence[str] = ()
-    n_trials: int | None = None
+    n_seeds: int | None = None
     device: str = "cpu"
     changes: Mapping[str, Any] = field(default_factory=dict)
 
-    def trials(self, *fixed: str, n_episodes: int | None = None) -> Iterator[Trial]:
-        """An experiment's `fixed` KEY=VALUE pairs beat the user's. `n_episodes` stops each trial early."""
-        seeds = [f"seeds={[*range(self.n_trials)]}"] if self.n_trials else []
+    def replicates(self, *fixed: str, n_episodes: int | None = None) -> Iterator[Replicate]:
+        """An experiment's `fixed` KEY=VALUE pairs beat the user's. `n_episodes` stops each replicate early."""
+        seeds = [f"seeds={[*range(self.n_seeds)]}"] if self.n_seeds else []
         overrides = [*self.overrides, *fixed, *seeds, "methods=[sleep]"]
         runs = plan_runs(load_config(self.config, overrides, self.changes), self.device)
-        for run in tqdm(runs, unit="trial", leave=False, disable=None):
-            yield _trial(run, self.device, n_episodes)
+        for run in tqdm(runs, unit="seed", leave=False, disable=None):
+            yield _replicate(run, self.device, n_episodes)
 
 
 def train_with_snapshots(strategy: Any, experiences: Sequence[Any]) -> dict[str, nn.Module]:
@@ -96,13 +99,13 @@ class _Snapshots(SupervisedPlugin):
         self.take(f"T{len(strategy.episode_classes)}", strategy.model)
 
 
-def _trial(run: Run, device: str, n_episodes: int | None) -> Trial:
+def _replicate(run: Run, device: str, n_episodes: int | None) -> Replicate:
     stream = run.stream()
     experiences = [*stream.benchmark().train_stream][:n_episodes]
     models = train_with_snapshots(start(run, stream, device), experiences)
     if f"S{len(experiences)}" not in models:
         raise ValueError("This experiment needs a sleep phase after each episode; use when=each.")
-    return Trial(run.seed, models, *_tensors(stream.test), stream.episodes, stream.class_names)
+    return Replicate(run.seed, models, *_tensors(stream.test), stream.episodes, stream.class_names)
 
 
 def _tensors(rows: ScaledRows) -> tuple[Tensor, Tensor]:
