@@ -1,4 +1,7 @@
+import re
+
 import pandas as pd
+import pytest
 
 from avalanche_nice.experiments.published import has_papers_form, papers_figure
 from avalanche_nice.experiments.reporting import tables
@@ -35,6 +38,14 @@ def test_names_stay_text_in_every_format():
     assert r"| =&lt;b&gt;&amp;\_\$\|\\x |" in tables.as_markdown(table)
     cells = pd.DataFrame({"label": ["=1+1", "@a", "-1", "a,b"], "change": [-1.5, 0, 1e6, 2]})
     assert spreadsheet_csv(cells) == "label,change\n'=1+1,-1.5\n'@a,0\n-1,1000000\n\"a,b\",2\n"
+
+
+@pytest.mark.parametrize("layout", [tables.as_text, tables.as_markdown, tables.as_latex, tables.as_html])
+def test_cells_are_neither_read_as_numbers_nor_cut(layout):
+    table = pd.DataFrame(
+        [["01", "50.0", "x" * 200], ["1e3", "7.10", "a\x1bb"]], columns=["method", "b", "method"]
+    )
+    assert {"01", "50.0", "x" * 200, "1e3", "7.10", "a b"} <= set(re.findall(r"a b|[\w.]+", layout(table)))
 
 
 def test_workers_take_the_gpus_in_turn():

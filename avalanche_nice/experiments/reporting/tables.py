@@ -3,6 +3,7 @@
 import html
 import re
 from collections import Counter
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -10,6 +11,7 @@ from avalanche_nice.experiments.published import papers_figure
 from avalanche_nice.experiments.running.folder import Record, budget_name, results_table
 from avalanche_nice.experiments.terminal import printable
 
+# pandas leaves Markdown unescaped, and in LaTeX the signs from < to *.
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -74,41 +76,33 @@ def rounded(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_text(table: pd.DataFrame) -> str:
-    return "\n".join("  ".join(row) for row in _padded(_cells(table)))
+    return _laid_out(_escaped(table, str), "plain")
+
+
+def as_markdown(table: pd.DataFrame) -> str:
+    return _laid_out(_escaped(table, markdown_text), "pipe")
+
+
+def as_latex(table: pd.DataFrame) -> str:
+    return _laid_out(_escaped(table, lambda text: text.translate(str.maketrans(_LATEX))), "latex_raw")
+
+
+def as_html(table: pd.DataFrame) -> str:
+    return f"<div class=table>{_escaped(table, str).to_html(index=False, border=0, escape=True)}</div>"
 
 
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(text, False))
 
 
-def as_markdown(table: pd.DataFrame) -> str:
-    header, *body = _padded([list(map(markdown_text, row)) for row in _cells(table)])
-    rule = ["-" * (len(cell) - 1) + (":" if column else "-") for column, cell in enumerate(header)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+def _escaped(table: pd.DataFrame, escape: Callable[[str], str]) -> pd.DataFrame:
+    def as_cell(value: object) -> str:
+        return escape(printable(value))
+
+    return table.map(as_cell).rename(columns=as_cell)
 
 
-def as_latex(table: pd.DataFrame) -> str:
-    cells = [[cell.translate(str.maketrans(_LATEX)) for cell in row] for row in _cells(table)]
-    header, *body = (" & ".join(row) + r" \\" for row in _padded(cells))
-    columns = "l" + "r" * (len(table.columns) - 1)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
-    )
-
-
-def as_html(table: pd.DataFrame) -> str:
-    header, *body = (
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-        for index, row in enumerate(_cells(table))
-        for tag in ["td" if index else "th"]
-    )
-    return f"<div class=table><table><tr>{'</tr><tr>'.join([header, *body])}</tr></table></div>"
-
-
-def _cells(table: pd.DataFrame) -> list[list[str]]:
-    return [[printable(cell) for cell in row] for row in (table.columns, *table.to_numpy())]
-
-
-def _padded(cells: list[list[str]]) -> list[list[str]]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells]
+def _laid_out(table: pd.DataFrame, layout: str) -> str:
+    """pandas lays out any of tabulate's formats. Unless told, that would read the class "01" as 1."""
+    alignment = ["left", *["right"] * (len(table.columns) - 1)]
+    return table.to_markdown(index=False, tablefmt=layout, colalign=alignment, disable_numparse=True)

@@ -62,7 +62,7 @@ class Study:
     changes: Mapping[str, Any] = field(default_factory=dict)
 
     def replicates(self, *fixed: str, n_episodes: int | None = None) -> Iterator[Replicate]:
-        """An experiment's `fixed` KEY=VALUE pairs beat the user's. `n_episodes` stops each replicate early."""
+        """An experiment's `fixed` KEY=VALUE pairs beat the user's. `n_episodes` stops training early."""
         seeds = [f"seeds={[*range(self.n_seeds)]}"] if self.n_seeds else []
         overrides = [*self.overrides, *fixed, *seeds, "methods=[sleep]"]
         runs = plan_runs(load_config(self.config, overrides, self.changes), self.device)
