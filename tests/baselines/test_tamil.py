@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -94,6 +95,26 @@ def test_early_stopping_takes_the_modules_and_the_teacher_back_too(use_teacher, 
     strategy.train(benchmark.train_stream[0], eval_streams=[benchmark.test_stream[:1]])
     assert not torch.equal(watch.seen[-1], watch.seen[stopper.best_step])
     assert torch.equal(strategy.scores(x), watch.seen[stopper.best_step])
+
+
+def test_any_plugin_that_restores_weights_takes_the_modules_back_and_a_copy_of_the_model_does_not():
+    stream = blob_benchmark().train_stream
+    x, _ = tensors_of(stream[1])
+    saved = Watch("after_training_epoch", lambda s: (copy.deepcopy(s.model.state_dict()), s.scores(x)))
+
+    def go_back(strategy):
+        now, (weights, _) = strategy.scores(x), saved.seen[2]
+        pickle.loads(pickle.dumps(strategy.model)).load_state_dict(weights)
+        copy.deepcopy(strategy.model).load_state_dict(weights)
+        assert torch.equal(strategy.scores(x), now)
+        strategy.model.load_state_dict(saved.seen[0][0])  # Episode 1 had one module fewer.
+        strategy.model.load_state_dict(weights)
+
+    strategy = trained(build(TAMiL, plugins=[saved]), stream[:1])
+    strategy.plugins.append(Watch("after_training_exp", go_back))
+    strategy.train(stream[1])
+    assert torch.equal(strategy.scores(x), saved.seen[2][1])
+    assert b"avalanche_nice" not in pickle.dumps(strategy.model)
 
 
 def test_replay_begins_at_the_second_step_and_earlier_modules_keep_learning():

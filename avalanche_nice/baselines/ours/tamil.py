@@ -11,9 +11,9 @@ from avalanche_nice.baselines.ours.attention import GatedModel, discrepancy
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import reservoir_slots
 from avalanche_nice.baselines.shared.network import bytes_of, find_head
-from avalanche_nice.baselines.shared.rollback import Rollback
 from avalanche_nice.baselines.shared.settings import require_non_negative
 from avalanche_nice.strategies.internals import criterion_of
+from avalanche_nice.strategies.rollback import Rollback
 from avalanche_nice.training.checks import evaluating, require_at_least
 
 TEACHER_UPDATE_RATE = 0.05
@@ -27,6 +27,8 @@ class TAMiL(ReplayStrategy):
     between modules. `code_dim` is a module's hidden width. With `use_teacher`, the teacher predicts.
     The gates live in the strategy and leave the model as it is, so predict with `predict` or `scores`.
     """
+
+    _rollback: Rollback | None = None
 
     def __init__(
         self,
@@ -96,10 +98,6 @@ class TAMiL(ReplayStrategy):
         if self._rng.random() < TEACHER_UPDATE_RATE:
             self._move_teacher(min(1 - 1 / (self._steps + 1), TEACHER_DECAY))
 
-    def stop_training(self) -> None:
-        super().stop_training()
-        self._rollback.follow(self)
-
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | {"offers": self._offers, "steps": self._steps, "networks": None}
         if self.student is not None and self.teacher is not None:
@@ -126,20 +124,19 @@ class TAMiL(ReplayStrategy):
             self.student.attention.load_state_dict(saved["attention"])
             self.teacher.load_state_dict(saved["teacher"])
 
-    def _before_training_iteration(self, **kwargs: Any) -> None:
-        super()._before_training_iteration(**kwargs)
-        self._rollback.note_best(self)
-
     def _start_episode(self) -> None:
         assert self.samples is not None
         self._add_module(find_head(self.model, self.samples.example))
         assert self.student is not None and self.teacher is not None
-        self._rollback = Rollback(self.student.attention, self.teacher)
+        companions = nn.ModuleList([self.student.attention, self.teacher])
+        self._rollback = Rollback(self.model, companions.state_dict, companions.load_state_dict)
         self.teacher.train()
 
     def _end_episode(self) -> None:
         super()._end_episode()
-        self._extra_loss, self._rollback = torch.zeros(()), Rollback()
+        if self._rollback is not None:
+            self._rollback.close()
+        self._extra_loss, self._rollback = torch.zeros(()), None
 
     def _add_module(self, head_name: str) -> None:
         if self.student is None or self.teacher is None:
