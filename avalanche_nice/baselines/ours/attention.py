@@ -1,7 +1,7 @@
 """TAMiL's task-specific attention modules, their routing and their discrepancy."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,8 +41,8 @@ class GatedModel(nn.Module):
         self._passes = Passes(model)
 
     @property
-    def head(self) -> Any:
-        return self.model.get_submodule(self.head_name)
+    def head(self) -> nn.Linear:
+        return cast(nn.Linear, self.model.get_submodule(self.head_name))
 
     def forward(self, x: Tensor, episodes: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The logits and all gates. `episodes` names the first samples' modules; the rest are routed."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
-from avalanche_nice.baselines.shared.settings import require_non_negative
+from avalanche_nice.baselines.shared.settings import NonNegative, checks_settings
 from avalanche_nice.training.checks import evaluating
 
 
@@ -17,8 +17,8 @@ class FDR(ReplayStrategy):
     `alpha` weighs the second update's loss.
     """
 
-    def __init__(self, *, alpha: float = 1.0, **kwargs: Any) -> None:
-        require_non_negative(alpha=alpha)
+    @checks_settings
+    def __init__(self, *, alpha: NonNegative = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alpha = alpha
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from avalanche_nice.baselines.ours.augmentation import RawInputs
 from avalanche_nice.baselines.shared.memory import Memory, draws, host_rng
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import check_memory_settings, draw_size
+from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.training.batches import Batches
@@ -27,19 +27,19 @@ class ReplayStrategy(Strategy):
 
     # During an episode: its samples before any transform, if the memory keeps those, and as eval sees them.
     _raw: RawInputs | None
-    _unaugmented: Any
+    _unaugmented: Samples
 
+    @checks_settings
     def __init__(
         self,
         *,
-        mem_size: int,
-        batch_size_mem: int | None = None,
-        sample_bytes: int | None = None,
+        mem_size: Count,
+        batch_size_mem: Count | None = None,
+        sample_bytes: Count | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_memory_settings(mem_size, sample_bytes)
-        self.batch_size_mem = draw_size("batch_size_mem", batch_size_mem, self.train_mb_size)
+        self.batch_size_mem = batch_size_mem or self.train_mb_size
         if any(isinstance(module, DynamicModule) for module in self.model.modules()):
             raise ValueError(
                 f"{type(self).__name__} needs one output for every class from the start; replace the "
@@ -92,7 +92,8 @@ class ReplayStrategy(Strategy):
         self._end_episode()
 
     def _end_episode(self) -> None:
-        self._raw = self._unaugmented = None
+        self._raw = None
+        vars(self).pop("_unaugmented", None)
         self._draws: dict[int, tuple[int, Iterator[Tensor]]] = {}
 
     def _draw(self, size: int | None = None) -> Tensor:

@@ -10,11 +10,11 @@ from torch.nn.functional import mse_loss
 from avalanche_nice.baselines.ours.attention import GatedModel, discrepancy
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import reservoir_slots
-from avalanche_nice.baselines.shared.network import bytes_of, find_head
-from avalanche_nice.baselines.shared.settings import require_non_negative
+from avalanche_nice.baselines.shared.network import bytes_of, output_layer_name
+from avalanche_nice.baselines.shared.settings import Count, NonNegative, checks_settings
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.strategies.rollback import Rollback
-from avalanche_nice.training.checks import evaluating, require_at_least
+from avalanche_nice.training.checks import evaluating
 
 TEACHER_UPDATE_RATE = 0.05
 TEACHER_DECAY = 0.999
@@ -30,18 +30,17 @@ class TAMiL(ReplayStrategy):
 
     _rollback: Rollback | None = None
 
+    @checks_settings
     def __init__(
         self,
         *,
-        alpha: float = 0.1,
-        beta: float = 0.5,
-        discrepancy_weight: float = 0.1,
-        code_dim: int = 64,
+        alpha: NonNegative = 0.1,
+        beta: NonNegative = 0.5,
+        discrepancy_weight: NonNegative = 0.1,
+        code_dim: Count = 64,
         use_teacher: bool = False,
         **kwargs: Any,
     ) -> None:
-        require_non_negative(alpha=alpha, beta=beta, discrepancy_weight=discrepancy_weight)
-        require_at_least(1, code_dim=code_dim)
         super().__init__(**kwargs)
         self.alpha = alpha
         self.beta = beta
@@ -126,7 +125,7 @@ class TAMiL(ReplayStrategy):
 
     def _start_episode(self) -> None:
         assert self.samples is not None
-        self._add_module(find_head(self.model, self.samples.example))
+        self._add_module(output_layer_name(self.model, self.samples.example))
         assert self.student is not None and self.teacher is not None
         companions = nn.ModuleList([self.student.attention, self.teacher])
         self._rollback = Rollback(self.model, companions.state_dict, companions.load_state_dict)

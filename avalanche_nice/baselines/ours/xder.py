@@ -12,9 +12,9 @@ from avalanche_nice.baselines.ours import xder_losses as losses
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.ours.views import random_crops
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
-from avalanche_nice.baselines.shared.settings import require_non_negative, require_positive
+from avalanche_nice.baselines.shared.settings import NonNegative, Positive, Several, checks_settings
 from avalanche_nice.strategies.internals import criterion_of
-from avalanche_nice.training.checks import check_labels, evaluating, require_at_least
+from avalanche_nice.training.checks import check_labels, evaluating
 
 CONTRASTED_ENTRIES = 64
 # On a CPU, one pass over all views takes nearly twice as long as several of this size.
@@ -34,26 +34,23 @@ class XDER(ReplayStrategy):
 
     allows_returning_classes = False
 
+    @checks_settings
     def __init__(
         self,
         *,
-        alpha: float = 0.2,
-        beta: float = 0.8,
-        gamma: float = 0.85,
-        contrastive_weight: float = 0.05,
-        temperature: float = 5.0,
-        n_views: int = 4,
+        alpha: NonNegative = 0.2,
+        beta: NonNegative = 0.8,
+        gamma: Positive = 0.85,
+        contrastive_weight: NonNegative = 0.05,
+        temperature: Positive = 5.0,
+        n_views: Several = 4,
         views: Callable[[Tensor], Tensor] = random_crops,
-        margin_weight: float = 0.1,
-        margin: float = 0.3,
+        margin_weight: NonNegative = 0.1,
+        margin: NonNegative = 0.3,
         past_margin: bool = False,
         future_blocks: Sequence[Sequence[int]] = (),
         **kwargs: Any,
     ) -> None:
-        require_non_negative(alpha=alpha, beta=beta, contrastive_weight=contrastive_weight)
-        require_non_negative(margin_weight=margin_weight, margin=margin)
-        require_positive(gamma=gamma, temperature=temperature)
-        require_at_least(2, n_views=n_views)
         self.future_blocks = [[int(label) for label in block] for block in future_blocks]
         self._planned = [label for block in self.future_blocks for label in block]
         if len(set(self._planned)) < len(self._planned):

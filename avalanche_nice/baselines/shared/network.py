@@ -31,7 +31,7 @@ class Passes:
                 setattr(norm, switch, True)
 
 
-def find_head(model: nn.Module, example: Tensor) -> str:
+def output_layer_name(model: nn.Module, example: Tensor) -> str:
     """The name of the last linear layer that the model runs, which need not be the last one it defines."""
     calls: list[tuple[str, Tensor]] = []
     with evaluating(model), ExitStack() as hooks:

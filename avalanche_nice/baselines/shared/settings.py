@@ -1,31 +1,42 @@
-"""Checks on the settings that the replay methods share."""
+"""The ranges of the baselines' settings, and a decorator that holds a constructor to them."""
 
-import math
-from numbers import Real
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, TypeVar, cast
 
-from avalanche_nice.training.checks import require_at_least
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
-def check_memory_settings(mem_size: int, sample_bytes: int | None) -> None:
-    require_at_least(1, mem_size=mem_size)
-    if sample_bytes is not None:
-        require_at_least(1, sample_bytes=sample_bytes)
+# pydantic would read True as 1.
+_NO_BOOL = BeforeValidator(lambda value: None if isinstance(value, bool) else value)
 
+Count = Annotated[int, Field(ge=1), _NO_BOOL]
+Several = Annotated[int, Field(ge=2), _NO_BOOL]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
-def draw_size(name: str, size: int | None, train_mb_size: int) -> int:
-    """How many entries a step replays: as many as a stream batch holds, unless setting `name` is given."""
-    size = train_mb_size if size is None else size
-    require_at_least(1, **{name: size})
-    return size
-
-
-def require_non_negative(**settings: float) -> None:
-    for name, value in settings.items():
-        if not isinstance(value, Real) or not 0 <= value < math.inf:
-            raise ValueError(f"{name}={value!r} is out of range; use a finite number of at least 0.")
+_KINDS: list[Any] = [int, float, bool, Count, Several, NonNegative, Positive]
+_CHECKED = [*_KINDS, *(kind | None for kind in _KINDS)]
 
 
-def require_positive(**settings: float) -> None:
-    for name, value in settings.items():
-        if not isinstance(value, Real) or not 0 < value < math.inf:
-            raise ValueError(f"{name}={value!r} is out of range; use a finite number above 0.")
+def checked_setting(name: str, value: Any, annotation: Any) -> Any:
+    """The value as its annotation wants it, if that names a number or a switch; otherwise as it is."""
+    if annotation not in _CHECKED:
+        return value
+    try:
+        return TypeAdapter(annotation).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"{name}={value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def checks_settings(constructor: Constructor) -> Constructor:
+    """Pass each keyword through `checked_setting` first."""
+
+    @wraps(constructor)
+    def checking(*args: Any, **settings: Any) -> None:
+        kinds = constructor.__annotations__
+        checked = {name: checked_setting(name, value, kinds.get(name)) for name, value in settings.items()}
+        constructor(*args, **checked)
+
+    return cast(Constructor, checking)

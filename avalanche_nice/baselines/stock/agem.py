@@ -9,27 +9,26 @@ from avalanche.training.plugins import AGEMPlugin
 from torch import Tensor
 
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import draw_size
+from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
-from avalanche_nice.strategies.internals import criterion_of
-from avalanche_nice.training.checks import require_at_least
+from avalanche_nice.strategies.internals import Criterion, criterion_of
 
 
 class AGEM(ReplayBaseline, stock.AGEM):
     """No step may raise the loss on a draw from the memory, which `n_experiences` share equally."""
 
+    @checks_settings
     def __init__(
         self,
         *,
-        mem_size: int,
-        n_experiences: int,
-        sample_size: int | None = None,
-        sample_bytes: int | None = None,
-        criterion: Any = None,
+        mem_size: Count,
+        n_experiences: Count,
+        sample_size: Count | None = None,
+        sample_bytes: Count | None = None,
+        criterion: Criterion | None = None,
         **kwargs: Any,
     ) -> None:
-        self._set_budget(mem_size, sample_bytes)
-        require_at_least(1, n_experiences=n_experiences)
+        self.mem_size, self.sample_bytes = mem_size, sample_bytes
         if mem_size < n_experiences:
             raise ValueError(
                 f"mem_size={mem_size} leaves no room for each of {n_experiences} experiences; "
@@ -38,7 +37,7 @@ class AGEM(ReplayBaseline, stock.AGEM):
         share = mem_size // n_experiences
         super().__init__(patterns_per_exp=share, criterion=loss_function(criterion), **kwargs)
         self.n_experiences = n_experiences
-        self._agem = _CachedAGEMPlugin(share, draw_size("sample_size", sample_size, self.train_mb_size))
+        self._agem = _CachedAGEMPlugin(share, sample_size or self.train_mb_size)
         self._replace_plugin(AGEMPlugin, self._agem)
 
     @property
@@ -62,13 +61,13 @@ def project(gradient: Tensor, reference: Tensor) -> Tensor:
 
 
 class _CachedAGEMPlugin(AGEMPlugin):
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: AGEM, **kwargs: Any) -> None:
         # Avalanche divides a draw among the episodes, rounding down, and fails when that gives zero.
         if self.buffers:
-            self.buffer_dliter = strategy._replay_batches(self.sample_size)
+            self.buffer_dliter = strategy.replay_batches(self.sample_size)
             self._passes = Passes(strategy.model)
 
-    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_iteration(self, strategy: AGEM, **kwargs: Any) -> None:
         if self.buffers:
             x, y, *_ = self.sample_from_memory()
             strategy.optimizer.zero_grad()
@@ -76,7 +75,7 @@ class _CachedAGEMPlugin(AGEMPlugin):
             self.reference_gradients = _flat(_gradients(strategy))
 
     @torch.no_grad()
-    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+    def after_backward(self, strategy: AGEM, **kwargs: Any) -> None:
         if self.buffers:
             gradients = _gradients(strategy)
             parts = project(_flat(gradients), self.reference_gradients).split([g.numel() for g in gradients])
@@ -91,7 +90,7 @@ class _CachedAGEMPlugin(AGEMPlugin):
         self.buffer_dliter = iter(())
 
 
-def _gradients(strategy: Any) -> list[Tensor]:
+def _gradients(strategy: AGEM) -> list[Tensor]:
     weights = (weight for weight in strategy.model.parameters() if weight.requires_grad)
     return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
 

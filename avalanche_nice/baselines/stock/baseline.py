@@ -7,9 +7,9 @@ import avalanche.training as stock
 from torch import Tensor, nn
 
 from avalanche_nice.baselines.shared.memory import draws, host_rng
-from avalanche_nice.baselines.shared.settings import check_memory_settings
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.guards import Guarded
+from avalanche_nice.strategies.internals import Criterion
 
 LABEL_BYTES = 8
 
@@ -31,12 +31,9 @@ class ReplayBaseline(Baseline):
     """A baseline whose memory is an Avalanche dataset, `buffer`; see `ReplayStrategy` for `sample_bytes`."""
 
     buffer: Any
+    mem_size: int
+    sample_bytes: int | None
     has_checkpoints = False
-
-    def _set_budget(self, mem_size: int, sample_bytes: int | None) -> None:
-        check_memory_settings(mem_size, sample_bytes)
-        self.mem_size = mem_size
-        self.sample_bytes = sample_bytes
 
     @property
     def memory_bytes(self) -> int:
@@ -44,7 +41,7 @@ class ReplayBaseline(Baseline):
         entry_bytes = (self.sample_bytes or buffer.eval()[0][0].nbytes) + LABEL_BYTES if len(buffer) else 0
         return super().memory_bytes + len(buffer) * entry_bytes
 
-    def _replay_batches(self, size: int, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
+    def replay_batches(self, size: int, *extra_columns: Tensor) -> Iterator[list[Tensor]]:
         """Endless draws from the buffer, of this size or else the whole buffer."""
         samples = samples_of(self, self.buffer.train())
         return (
@@ -53,5 +50,5 @@ class ReplayBaseline(Baseline):
         )
 
 
-def loss_function(criterion: Any) -> Any:
+def loss_function(criterion: Criterion | None) -> Criterion:
     return nn.CrossEntropyLoss() if criterion is None else criterion

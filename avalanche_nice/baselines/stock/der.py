@@ -10,7 +10,7 @@ from avalanche.training.storage_policy import ClassBalancedBuffer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from avalanche_nice.baselines.shared.settings import draw_size, require_non_negative
+from avalanche_nice.baselines.shared.settings import Count, NonNegative, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import criterion_of
@@ -20,20 +20,20 @@ from avalanche_nice.training.checks import evaluating
 class DER(ReplayBaseline, stock.DER):
     """`alpha` weighs the replay of logits. `beta` weighs that of labels; above 0 the method is DER++."""
 
+    @checks_settings
     def __init__(
         self,
         *,
-        mem_size: int,
-        batch_size_mem: int | None = None,
-        sample_bytes: int | None = None,
-        alpha: float = 0.2,
-        beta: float = 0.0,
+        mem_size: Count,
+        batch_size_mem: Count | None = None,
+        sample_bytes: Count | None = None,
+        alpha: NonNegative = 0.2,
+        beta: NonNegative = 0.0,
         **kwargs: Any,
     ) -> None:
-        self._set_budget(mem_size, sample_bytes)
-        require_non_negative(alpha=alpha, beta=beta)
+        self.mem_size, self.sample_bytes = mem_size, sample_bytes
         super().__init__(mem_size=mem_size, alpha=alpha, beta=beta, **kwargs)
-        self._full_draw = draw_size("batch_size_mem", batch_size_mem, self.train_mb_size)
+        self._full_draw = batch_size_mem or self.train_mb_size
         self._has_own_criterion = "criterion" in kwargs
         self.storage_policy = _BufferWithLogits(mem_size)
 
@@ -63,7 +63,7 @@ class DER(ReplayBaseline, stock.DER):
         # Avalanche replays nothing while the memory holds less than a batch.
         if held := len(self.buffer):
             self.batch_size_mem = min(self._full_draw, held)
-            batches = self._replay_batches(self._full_draw, self._stored_logits().to(self.device))
+            batches = self.replay_batches(self._full_draw, self._stored_logits().to(self.device))
             self.replay_loader = (_with_tasks(batch[:-1]) + batch[-1:] for batch in batches)
 
     def _before_forward(self, **kwargs: Any) -> None:
@@ -81,7 +81,7 @@ class DER(ReplayBaseline, stock.DER):
 class _BufferWithLogits(ClassBalancedBuffer):
     """Avalanche's choice of samples, with their logits computed from cached batches."""
 
-    def update(self, strategy: Any, **kwargs: Any) -> None:
+    def update(self, strategy: DER, **kwargs: Any) -> None:
         dataset = strategy.experience.dataset
         chunks = samples_of(strategy, dataset.eval()).chunks(strategy.eval_mb_size)
         with evaluating(strategy.model):

@@ -8,17 +8,25 @@ from avalanche.training import Replay
 from avalanche.training.plugins import ReplayPlugin
 from torch import Tensor
 
+from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
+from avalanche_nice.strategies.internals import Criterion
 from avalanche_nice.training.batches import Batches
 
 
 class ER(ReplayBaseline, Replay):
     """Each batch is joined by as many stored samples. The memory is balanced by episode."""
 
+    @checks_settings
     def __init__(
-        self, *, mem_size: int, sample_bytes: int | None = None, criterion: Any = None, **kwargs: Any
+        self,
+        *,
+        mem_size: Count,
+        sample_bytes: Count | None = None,
+        criterion: Criterion | None = None,
+        **kwargs: Any,
     ) -> None:
-        self._set_budget(mem_size, sample_bytes)
+        self.mem_size, self.sample_bytes = mem_size, sample_bytes
         super().__init__(mem_size=mem_size, criterion=loss_function(criterion), **kwargs)
         self._replay = _CachedReplayPlugin(mem_size)
         self._replace_plugin(ReplayPlugin, self._replay)
@@ -29,14 +37,14 @@ class ER(ReplayBaseline, Replay):
 
 
 class _CachedReplayPlugin(ReplayPlugin):
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: ER, *args: Any, **kwargs: Any) -> None:
         # Avalanche's loader reads item by item, and passes on the memory's short last batch.
         if len(self.storage_policy.buffer):
             strategy.dataloader = _WithReplay(
-                strategy.dataloader, strategy._replay_batches(strategy.train_mb_size)
+                strategy.dataloader, strategy.replay_batches(strategy.train_mb_size)
             )
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: ER, **kwargs: Any) -> None:
         # The same as Avalanche's, without its call to a deprecated method.
         self.storage_policy.post_adapt(strategy, strategy.experience)
 

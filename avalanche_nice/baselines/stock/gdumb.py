@@ -12,10 +12,10 @@ from torch import Tensor
 
 from avalanche_nice.baselines.shared.memory import host_rng
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import require_non_negative, require_positive
+from avalanche_nice.baselines.shared.settings import Count, NonNegative, Positive, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.datasets import samples_of
-from avalanche_nice.strategies.internals import criterion_of
+from avalanche_nice.strategies.internals import Criterion, criterion_of
 from avalanche_nice.training.checks import count_outputs
 
 CUTMIX_RATE = 0.5
@@ -30,22 +30,19 @@ class GDumb(ReplayBaseline, stock.GDumb):
 
     _row_name = "Memory entry"
 
+    @checks_settings
     def __init__(
         self,
         *,
-        mem_size: int,
-        sample_bytes: int | None = None,
+        mem_size: Count,
+        sample_bytes: Count | None = None,
         train_epochs: int = 500,
-        min_lr: float | None = None,
-        cutmix_alpha: float | None = None,
-        criterion: Any = None,
+        min_lr: NonNegative | None = None,
+        cutmix_alpha: Positive | None = None,
+        criterion: Criterion | None = None,
         **kwargs: Any,
     ) -> None:
-        self._set_budget(mem_size, sample_bytes)
-        if min_lr is not None:
-            require_non_negative(min_lr=min_lr)
-        if cutmix_alpha is not None:
-            require_positive(cutmix_alpha=cutmix_alpha)
+        self.mem_size, self.sample_bytes = mem_size, sample_bytes
         super().__init__(
             mem_size=mem_size, train_epochs=train_epochs, criterion=loss_function(criterion), **kwargs
         )
@@ -119,7 +116,7 @@ def cutmix(x: Tensor, alpha: float, rng: np.random.Generator) -> tuple[Tensor, T
 class _InPlaceGDumbPlugin(GDumbPlugin):
     """Avalanche swaps the model for a copy, which leaves the user holding an outdated one."""
 
-    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+    def before_train_dataset_adaptation(self, strategy: GDumb, **kwargs: Any) -> None:
         if self.init_model is None:
             # A lazy layer gets its first weights from a first pass.
             count_outputs(
@@ -129,7 +126,7 @@ class _InPlaceGDumbPlugin(GDumbPlugin):
         strategy.model.load_state_dict(self.init_model.state_dict())
         strategy.model_adaptation(self.init_model)
 
-    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+    def after_train_dataset_adaptation(self, strategy: GDumb, **kwargs: Any) -> None:
         # The same as Avalanche's, without its call to a deprecated method.
         self.storage_policy.post_adapt(strategy, strategy.experience)
         strategy.adapted_dataset = self.storage_policy.buffer.train()

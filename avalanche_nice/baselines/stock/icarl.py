@@ -14,7 +14,8 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
-from avalanche_nice.baselines.shared.network import bytes_of, find_head, intercepting
+from avalanche_nice.baselines.shared.network import bytes_of, intercepting, output_layer_name
+from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
@@ -31,17 +32,18 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     `model` is trained in place. `strategy.model` wraps it: logits in train mode, class scores in eval mode.
     """
 
+    @checks_settings
     def __init__(
         self,
         *,
         model: nn.Module,
-        mem_size: int,
-        sample_bytes: int | None = None,
+        mem_size: Count,
+        sample_bytes: Count | None = None,
         eval_every: int = -1,
         peval_mode: str = "epoch",
         **kwargs: Any,
     ) -> None:
-        self._set_budget(mem_size, sample_bytes)
+        self.mem_size, self.sample_bytes = mem_size, sample_bytes
         checks.check_model(model)
         self.plain_model = model
         self._body = _Body(model)
@@ -102,7 +104,7 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
 
     def _count_outputs(self, example: Tensor) -> int:
         n_outputs = checks.count_outputs(self.plain_model, example)
-        self._body.head_name = find_head(self.plain_model, example)
+        self._body.head_name = output_layer_name(self.plain_model, example)
         return n_outputs
 
 
@@ -131,7 +133,7 @@ class _Body(nn.Module):
         if self.training:
             return self.model(x)
         if self.head_name is None:
-            self.head_name = find_head(self.model, x)
+            self.head_name = output_layer_name(self.model, x)
         features: list[Tensor] = []
         with intercepting(self.model.get_submodule(self.head_name), features.append):
             self.model(x)
@@ -148,7 +150,7 @@ class _Exemplars(SupervisedPlugin):
         self._episode_classes: list[list[int]] = []
         self._learning: Any = None  # The dataset of the episode under way.
 
-    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+    def after_train_dataset_adaptation(self, strategy: ICaRL, **kwargs: Any) -> None:
         self._classes = sorted({int(label) for label in strategy.experience.dataset.targets})
         checks.check_classes_are_new(self._classes, self._episode_classes)
         if (needed := len(self.by_class) + len(self._classes)) > strategy.mem_size:
@@ -160,17 +162,17 @@ class _Exemplars(SupervisedPlugin):
         if self.by_class:
             strategy.adapted_dataset = strategy.adapted_dataset.concat(strategy.buffer.train())
 
-    def abandon_episode(self, strategy: Any) -> None:
+    def abandon_episode(self, strategy: ICaRL) -> None:
         if self._learning is not None and self.by_class:
             _set_means(strategy, strategy.buffer)
         self._learning = None
 
-    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
+    def before_eval(self, strategy: ICaRL, **kwargs: Any) -> None:
         # In mid-episode the new classes have no exemplars yet, so all their samples stand in.
         if self._learning is not None:
             _set_means(strategy, concat_datasets([self._learning, *self.by_class.values()]))
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: ICaRL, **kwargs: Any) -> None:
         self._learning = None
         self._episode_classes.append(self._classes)
         quota = strategy.mem_size // (len(self.by_class) + len(self._classes))
@@ -186,7 +188,7 @@ class _Exemplars(SupervisedPlugin):
         _set_means(strategy, strategy.buffer)
 
 
-def _set_means(strategy: Any, dataset: Any) -> None:
+def _set_means(strategy: ICaRL, dataset: Any) -> None:
     samples = samples_of(strategy, dataset.eval(), cached=False)
     features = _features(strategy, samples)
     labels = samples.labels.to(features.device)
@@ -194,7 +196,7 @@ def _set_means(strategy: Any, dataset: Any) -> None:
     strategy.model.eval_classifier.replace_class_means_dict(means)
 
 
-def _features(strategy: Any, samples: Samples, rows: Tensor | None = None) -> Tensor:
+def _features(strategy: ICaRL, samples: Samples, rows: Tensor | None = None) -> Tensor:
     body = strategy.model.feature_extractor
     with checks.evaluating(body):
         return torch.cat([body(x) for x, _ in samples.chunks(strategy.eval_mb_size, rows)])
@@ -212,7 +214,7 @@ class _Distillation(ICaRLLossPlugin):
             self.old_logits: Tensor | None = None
         return binary_cross_entropy_with_logits(logits, wanted)
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: ICaRL, **kwargs: Any) -> None:
         self.old_model = copy.deepcopy(strategy.model.feature_extractor.model).eval()
         self.old_model.zero_grad()
         self._old_columns = torch.tensor(list(strategy._exemplars.by_class), device=strategy.device)

@@ -8,10 +8,10 @@ import torch
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import BaseTemplate
-from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from avalanche_nice.baselines import ColourViews
+from avalanche_nice.baselines.shared.settings import checked_setting
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
@@ -42,7 +42,6 @@ _SET_BY_THE_RUN = {
     *("self", "model", "optimizer", "criterion", "train_mb_size", "train_epochs"),
     *("device", "plugins", "evaluator", "eval_every", "peval_mode"),
 }
-_CHECKED_TYPES = [kind for plain in (int, float, bool) for kind in (plain, plain | None)]
 
 
 def method_settings(config: Config, method: str) -> tuple[str, Training, dict[str, Any]]:
@@ -85,11 +84,11 @@ def checked_keywords(strategy: str, values: Mapping[str, Any], where: str) -> di
         if key not in parameters:
             hint = suggestion(str(key), [*Training.model_fields, *parameters])
             raise ValueError(f"{where}: unknown key {key!r}; {hint}")
-        if parameters[key].annotation in _CHECKED_TYPES and (key, value) != ("last_episode", "final"):
+        if (key, value) != ("last_episode", "final"):
             try:
-                checked[key] = TypeAdapter(parameters[key].annotation).validate_python(value)
-            except ValidationError as error:
-                raise ValueError(f"{where}: {key}={value!r}: {error.errors()[0]['msg']}.") from error
+                checked[key] = checked_setting(key, value, parameters[key].annotation)
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from error
     return checked
 
 
