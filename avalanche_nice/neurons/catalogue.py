@@ -48,6 +48,7 @@ _TIMM_LAYERS = (
     "timm.layers.linear.Linear",
     "timm.layers.norm_act.BatchNormAct2d",
 )
+_INCREMENTAL_HEAD = "avalanche.models.dynamic_modules.IncrementalClassifier"
 
 
 def module_of(node: fx.Node) -> nn.Module | None:
@@ -67,9 +68,14 @@ def short_name(node: fx.Node) -> str:
 def is_known_layer(module: nn.Module | None) -> bool:
     """Other subclasses are not trusted: a standardised convolution, say, mixes its weights."""
     kind = type(module)
-    if module is not None and f"{kind.__module__}.{kind.__name__}" in _TIMM_LAYERS:
+    if module is not None and _full_name(kind) in _TIMM_LAYERS:
         return not any(True for child in module.children() for _ in child.parameters())
     return kind in (*_WEIGHTED, *_PER_CHANNEL)
+
+
+def is_incremental_head(module: nn.Module) -> bool:
+    """Avalanche's `IncrementalClassifier`, which replaces its linear layer when new classes come."""
+    return any(_full_name(kind) == _INCREMENTAL_HEAD for kind in type(module).__mro__)
 
 
 def kind_of(node: fx.Node) -> Kind:
@@ -98,3 +104,8 @@ def refusal(node: fx.Node, reason: str) -> UnsupportedModelError:
         stack = list(node.meta.get("nn_module_stack", {}).values())
         place = f"{raw_name(node)}() in " + (f"'{stack[-1][0]}'" if stack else "the model's forward")
     return UnsupportedModelError(f"NICE cannot train {place}: {reason}")
+
+
+def _full_name(kind: type) -> str:
+    """Other libraries' layers are known by name, so that those libraries need not be imported."""
+    return f"{kind.__module__}.{kind.__name__}"

@@ -13,15 +13,14 @@ from torch import Tensor, fx, nn
 from avalanche_nice.neurons.catalogue import Kind, module_of, refusal, short_name
 from avalanche_nice.neurons.labelling import Labeller
 from avalanche_nice.neurons.operations import (
-    INPUT,
     Channelwise,
     Combine,
-    Operation,
+    Inlet,
     Parametric,
     PerChannel,
-    Source,
     Weighted,
 )
+from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.tracing import trace
 from avalanche_nice.training.checks import evaluating
 from avalanche_nice.training.randomness import preserved_randomness
@@ -60,11 +59,11 @@ class NeuronGraph:
         for operation in self.operations:
             operation.labels = merged[operation.labels]
 
-        self.sources = [each for each in self.operations if isinstance(each, Source)]
+        self.inlets = [each for each in self.operations if isinstance(each, Inlet)]
         self.parametric = [each for each in self.operations if isinstance(each, Parametric)]
         self.weighted = [each for each in self.operations if isinstance(each, Weighted)]
         self.creators = [each for each in self.parametric if len(each.created)]
-        self.front = _front(traced, [source.node for source in self.sources])
+        self.front = _front(traced, [inlet.node for inlet in self.inlets])
         self.front_modules = [module for node in self.front.graph.nodes if (module := module_of(node))]
         self._check_outputs()
         self.recordings = {recording.name: recording for recording in self._recordings()}
@@ -111,13 +110,11 @@ class NeuronGraph:
         layers = [each for each in self.parametric if _is_layer(each) and not outputs[each.labels].all()]
         ends = {layer: _end_of_layer(layer, readers) for layer in layers}
 
-        for source in self.sources:
+        for inlet in self.inlets:
             # Raw columns can differ in scale by decades, so a model's own input norm is read instead.
-            first, *others = readers[source]
+            first, *others = readers[inlet]
             is_normalised = not others and isinstance(first, PerChannel) and not first.is_convolution
-            yield Recording(
-                source.name, "input", first if is_normalised and len(source.shape) == 1 else source
-            )
+            yield Recording(inlet.name, "input", first if is_normalised and len(inlet.shape) == 1 else inlet)
         bare_ends = {end for end, is_activated in ends.values() if not is_activated}
         for layer, (end, is_activated) in ends.items():
             # Layers that are summed before any activation, such as a block's last convolution and its

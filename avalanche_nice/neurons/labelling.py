@@ -10,17 +10,16 @@ from torch import Tensor, fx, nn
 
 from avalanche_nice.neurons.catalogue import BATCH_NORMS, Kind, kind_of, module_of, refusal, short_name
 from avalanche_nice.neurons.operations import (
-    INPUT,
     OPERAND,
     Channelwise,
     Combine,
     Concat,
+    Inlet,
     Move,
-    Operation,
     PerChannel,
-    Source,
     Weighted,
 )
+from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.tracing import FREEZE_ADVICE
 
 _LEAK = f"it would let new neurons change old ones. {FREEZE_ADVICE}"
@@ -107,7 +106,7 @@ class Labeller(fx.Interpreter):
         if result is not None:
             return self._settle(node, result, reader)
         shape = tuple(value.shape[1:])
-        return self._keep(Source(node=node, shape=shape, labels=torch.full(shape[:1], INPUT)))
+        return self._keep(Inlet(node=node, shape=shape, labels=torch.full(shape[:1], INPUT)))
 
     def _new_labels(self, count: int) -> Tensor:
         self.n_labels += count

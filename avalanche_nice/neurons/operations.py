@@ -1,55 +1,25 @@
 """One handler for each kind of operation: how to compute only some of its channels, and how to widen it.
 
-`labels[c]` is the neuron that channel c of an operation's result belongs to, or INPUT.
-
 In `widen`, an *origin* has one entry for each channel after growth: its old index, or NEW.
 """
 
 import math
 import operator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from avalanche_nice.neurons.catalogue import Kind, kind_of, module_of, refusal
+from avalanche_nice.neurons.parts import Operation, Part
 from avalanche_nice.neurons.resizing import NEW, blank_copy, resize, set_widths
 
-if TYPE_CHECKING:
-    from avalanche_nice.neurons.slicing import Part
-
-INPUT = -1
 OPERAND = object()
 
 
 @dataclass(eq=False, kw_only=True)
-class Operation:
-    node: fx.Node
-    shape: tuple[int, ...]
-    labels: Tensor
-    inputs: list["Operation"] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return str(self.node.target) if self.node.op == "call_module" else self.node.name
-
-    @property
-    def is_noisy(self) -> bool:
-        """Whether this is dropout, or only rearranges dropout's result."""
-        return False
-
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
-        """Add the nodes that compute `channels`, which are all of this operation's channels in `part`."""
-        raise NotImplementedError
-
-    def widen(self, origins: list[Tensor], extra: int, protected: Tensor) -> Tensor:
-        """Follow the inputs' growth, append `extra` own neurons, and return the result's origin."""
-        return origins[0] if origins else torch.arange(self.shape[0])
-
-
-@dataclass(eq=False, kw_only=True)
-class Source(Operation):
+class Inlet(Operation):
     """The model's input, or a result of its frozen front."""
 
 
@@ -80,7 +50,7 @@ class Weighted(Parametric):
         group = torch.arange(self.shape[0]) // (self.shape[0] // self.groups)
         return patterns.flatten(0, 1), group * len(distinct) + rank
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         # Given and computed inputs get a weight block each, so no gradient is formed for the given ones.
         blocks = part.blocks(self.inputs[0]) or [(part.zeros(self.inputs[0]), channels[:0])]
         total = None
@@ -93,7 +63,7 @@ class Weighted(Parametric):
         assert total is not None
         return total
 
-    def _block(self, part: "Part", rows: Tensor, columns: Tensor, *, with_bias: bool) -> nn.Module:
+    def _block(self, part: Part, rows: Tensor, columns: Tensor, *, with_bias: bool) -> nn.Module:
         full, block = self.module, blank_copy(self.module)
         shape = (len(rows), max(len(columns), 1), *full.weight.shape[2:])
         if self.groups == 1 and len(columns):
@@ -131,7 +101,7 @@ class PerChannel(Parametric):
     def is_convolution(self) -> bool:
         return hasattr(self.module, "groups")
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         small = blank_copy(self.module)
         for members, register in (
             (self.module._parameters, small.register_parameter),
@@ -171,7 +141,7 @@ class Channelwise(Operation):
     def is_noisy(self) -> bool:
         return self.kind is Kind.DROPOUT
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         source, builder = part.node(self.inputs[0]), part.builder
         if self.is_noisy and not builder.training:
             return source
@@ -202,7 +172,7 @@ class Combine(Operation):
     operands: list[Operation | Tensor]  # A tensor is a constant, with as many axes as the result.
     options: dict[str, Any]
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         nodes = []
         for operand in self.operands:
             width = operand.shape[1] if isinstance(operand, Tensor) else operand.shape[0]
@@ -224,7 +194,7 @@ class Combine(Operation):
 class Concat(Operation):
     """Joining tensors along their channels."""
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         nodes = [part.node(source) for source in self.inputs if len(part.channels(source))]
         return nodes[0] if len(nodes) == 1 else part.builder.graph.call_function(torch.cat, (nodes, 1))
 
@@ -247,7 +217,7 @@ class Move(Operation):
     def is_noisy(self) -> bool:
         return self.inputs[0].is_noisy
 
-    def emit(self, part: "Part", channels: Tensor) -> fx.Node:
+    def emit(self, part: Part, channels: Tensor) -> fx.Node:
         source, builder = self.inputs[0], part.builder
         positions = math.prod(source.shape[1:])
         if self.elements is None:

@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-from avalanche.models import IncrementalClassifier
 from torch import fx, nn
 
 from avalanche_nice.neurons.catalogue import (
@@ -14,6 +13,7 @@ from avalanche_nice.neurons.catalogue import (
     Kind,
     UnsupportedModelError,
     is_in_place,
+    is_incremental_head,
     is_known_layer,
     kind_of,
     module_of,
@@ -65,9 +65,9 @@ class _Tracer(fx.Tracer):
         return is_closed or is_known_layer(m) or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if isinstance(m, IncrementalClassifier):
+        if is_incremental_head(m):
             # Its own masking of unseen classes is replaced by NICE's.
-            return m.classifier(args[0])
+            return m.get_submodule("classifier")(args[0])
         try:
             if not torch.is_grad_enabled() and any(weight.requires_grad for weight in m.parameters()):
                 raise ValueError("it runs under no_grad, but its parameters are not frozen")
@@ -90,7 +90,7 @@ class _OneInput(nn.Module):
 
 
 def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) -> fx.GraphModule:
-    if not any(model.children()) or isinstance(model, IncrementalClassifier):
+    if not any(model.children()) or is_incremental_head(model):
         raise UnsupportedModelError("The model is a single layer; wrap it in torch.nn.Sequential.")
     tracer = _Tracer(opened)
     with evaluating(model), preserved_randomness():

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from avalanche_nice.neurons.graph import NeuronGraph
-from avalanche_nice.neurons.operations import INPUT, Parametric, Weighted
+from avalanche_nice.neurons.operations import Parametric, Weighted
+from avalanche_nice.neurons.parts import INPUT
 
 SPARE, LEARNING, MATURE = 0, 1, 2
 INPUT_AGE = 2**30

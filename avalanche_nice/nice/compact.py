@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_nice.neurons.operations import INPUT, Operation
+from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
 from avalanche_nice.nice.ages import LEARNING, MATURE
 from avalanche_nice.nice.episode import EpisodeData, RowCache
@@ -36,7 +36,7 @@ class MatureActivations:
             fresh: Iterator[Tensor] = iter(())
             if None in caches:
                 with torch.no_grad():
-                    fresh = iter(compute(*data.sources(rows, x)))
+                    fresh = iter(compute(*data.inlets(rows, x)))
             return [next(fresh) if cache is None else cache.take(rows) for cache in caches]
 
         return provide
@@ -60,7 +60,7 @@ class MatureActivations:
         if chosen:
             compute = self._slice(chosen)
             self._caches.update(
-                zip(chosen, data.cache(lambda rows: compute(*data.sources(rows))), strict=True)
+                zip(chosen, data.cache(lambda rows: compute(*data.inlets(rows))), strict=True)
             )
 
     def _channels(self, operation: Operation) -> Tensor:

@@ -38,20 +38,20 @@ class EpisodeData:
         self.room = 0 if samples.is_random else cache_bytes - samples.cached_bytes
         if samples.device.type == "cuda":
             self.room = min(self.room, torch.cuda.mem_get_info(samples.device)[0] // 2)
-        self._sources: list[RowCache] = []
+        self._inlets: list[RowCache] = []
         has_backbone = any(True for _ in self.front.parameters())
-        size = sum(self.bytes_for(source.shape[0], source.shape) for source in self.graph.sources)
+        size = sum(self.bytes_for(inlet.shape[0], inlet.shape) for inlet in self.graph.inlets)
         if has_backbone and size <= self.room:
-            self._sources = self.cache(self.sources)
+            self._inlets = self.cache(self.inlets)
 
     @property
     def is_on_device(self) -> bool:
-        return bool(self._sources) or self.samples.columns is not None
+        return bool(self._inlets) or self.samples.columns is not None
 
-    def sources(self, rows: Tensor, x: Tensor | None = None) -> list[Tensor]:
+    def inlets(self, rows: Tensor, x: Tensor | None = None) -> list[Tensor]:
         """`x` holds the rows' inputs, if they have been read already."""
-        if self._sources:
-            return [cache.take(rows.to(self.samples.device)) for cache in self._sources]
+        if self._inlets:
+            return [cache.take(rows.to(self.samples.device)) for cache in self._inlets]
         return self.front(self.samples.take(rows) if x is None else x)
 
     def bytes_for(self, channels: int, shape: tuple[int, ...]) -> int:
@@ -75,7 +75,7 @@ class EpisodeData:
     def read(self, taps: Sequence[Tap], rows: Tensor) -> list[Tensor]:
         """Each tap's result for these rows, under the model's current weights."""
         reader = self.network.reader(taps, self.network.graph_for(self.samples.example.shape[1:]))
-        results = [reader(*self.sources(chunk)) for chunk in self.passes(rows)]
+        results = [reader(*self.inlets(chunk)) for chunk in self.passes(rows)]
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
     def passes(self, rows: Tensor) -> Iterable[Tensor]:

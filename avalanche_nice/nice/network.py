@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from avalanche.models import IncrementalClassifier
 from torch import Tensor, nn
 
-from avalanche_nice.neurons.catalogue import BATCH_NORMS, UnsupportedModelError
+from avalanche_nice.neurons.catalogue import BATCH_NORMS, UnsupportedModelError, is_incremental_head
 from avalanche_nice.neurons.graph import OUTPUT, NeuronGraph, Role
-from avalanche_nice.neurons.operations import INPUT
+from avalanche_nice.neurons.parts import INPUT
 from avalanche_nice.neurons.slicing import Readout, channels_last, frozen_slice
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.statistics import fix_statistics
@@ -62,7 +61,7 @@ class Front(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         with evaluating(self.body):
-            return [channels_last(source) for source in self.body(x)]
+            return [channels_last(inlet) for inlet in self.body(x)]
 
 
 class AgedNetwork:
@@ -217,7 +216,7 @@ def _checked_graph(model: nn.Module, example: Tensor) -> NeuronGraph:
         expected = model(example.clone())
         (found,) = frozen_slice(graph, everything, [readout]).module(*Front(graph)(example.clone()))
     for head in model.modules():
-        if isinstance(head, IncrementalClassifier):
+        if is_incremental_head(head):
             expected = torch.where(expected == head.mask_value, found, expected)
     if (found - expected).abs().max() > 0.02 * expected.abs().max() + 1e-5:
         raise UnsupportedModelError(

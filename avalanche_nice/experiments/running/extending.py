@@ -9,7 +9,7 @@ from avalanche_nice.data.examples import Examples, check_no_lookalikes, in_natur
 from avalanche_nice.data.sources import load_source
 from avalanche_nice.experiments.running.saved import SavedRun
 from avalanche_nice.experiments.stream import ScaledRows, Stream, plan_episodes
-from avalanche_nice.nice.growing import SPARE_SHARE
+from avalanche_nice.nice.growth import SPARE_SHARE
 from avalanche_nice.strategies.nice import NICE
 from avalanche_nice.training.checks import count_outputs
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice import health
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.growing import Growth
+from avalanche_nice.nice.growth import Growth
 from avalanche_nice.nice.masked import MaskedStep
 from avalanche_nice.nice.network import AgedNetwork
 from avalanche_nice.nice.selection import activation_scores

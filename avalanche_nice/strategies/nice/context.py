@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR, Detector, Episode, make_detector
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.growing import has_incremental_head
+from avalanche_nice.nice.growth import has_incremental_head
 from avalanche_nice.nice.predictor import LOG_FLOOR, Predictor
 from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.strategies.metrics import publish

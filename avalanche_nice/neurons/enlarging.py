@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from avalanche_nice.neurons.catalogue import UnsupportedModelError
 from avalanche_nice.neurons.graph import NeuronGraph
-from avalanche_nice.neurons.operations import Operation, Weighted
+from avalanche_nice.neurons.operations import Weighted
+from avalanche_nice.neurons.parts import Operation
 from avalanche_nice.neurons.resizing import NEW, resize
 
 

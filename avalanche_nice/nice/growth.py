@@ -5,11 +5,10 @@ import math
 from typing import Any
 
 import torch
-from avalanche.models import IncrementalClassifier
 from torch import Tensor, nn
 
-from avalanche_nice.neurons import growth
-from avalanche_nice.neurons.catalogue import UnsupportedModelError
+from avalanche_nice.neurons import enlarging
+from avalanche_nice.neurons.catalogue import UnsupportedModelError, is_incremental_head
 from avalanche_nice.neurons.operations import Weighted
 from avalanche_nice.nice.ages import LEARNING, MATURE, SPARE
 from avalanche_nice.nice.episode import EpisodeData
@@ -64,11 +63,11 @@ class Growth:
     def grow_outputs(self, network: AgedNetwork, n_outputs: int) -> None:
         missing = n_outputs - network.graph.output.shape[0]
         if missing > 0 and not has_incremental_head(network.model):
-            self.widen(network, {growth.head_of(network.graph).name: missing})
+            self.widen(network, {enlarging.head_of(network.graph).name: missing})
 
     def widen(self, network: AgedNetwork, extra: dict[str, int]) -> None:
         graph = network.graph
-        by_name = {layer.name: growth.family_of(graph, layer) for layer in graph.weighted}
+        by_name = {layer.name: enlarging.family_of(graph, layer) for layer in graph.weighted}
         if unknown := extra.keys() - by_name.keys():
             raise ValueError(
                 f"No trainable layer is named {min(unknown)!r}; choose from {', '.join(by_name)}."
@@ -79,7 +78,7 @@ class Growth:
         _require_no_learners(network)
         check_can_widen(network, extra)
         ages = network.ages_by_layer()
-        growth.widen(graph, extra, network.ages >= MATURE)
+        enlarging.widen(graph, extra, network.ages >= MATURE)
         self._record(network, {"widen": extra}, ages)
 
     def deepen(self, network: AgedNetwork, units: int) -> None:
@@ -87,8 +86,8 @@ class Growth:
         _require_no_learners(network)
         if has_incremental_head(network.model):
             raise UnsupportedModelError("An IncrementalClassifier cannot be deepened; use a linear head.")
-        ages, head = network.ages_by_layer(), growth.head_of(network.graph).name
-        growth.deepen(network.model, network.graph, units, network.ages >= MATURE)
+        ages, head = network.ages_by_layer(), enlarging.head_of(network.graph).name
+        enlarging.deepen(network.model, network.graph, units, network.ages >= MATURE)
         step = {"deepen": units, "ages": dict(ages)}
         ages[f"{head}.output"] = ages.pop(head)
         self._record(network, step, ages)
@@ -101,9 +100,9 @@ class Growth:
         for step in state["steps"][done:]:
             network = AgedNetwork(model, example, step.get("ages"))
             if "deepen" in step:
-                growth.deepen(model, network.graph, step["deepen"], network.ages >= MATURE)
+                enlarging.deepen(model, network.graph, step["deepen"], network.ages >= MATURE)
             else:
-                growth.widen(network.graph, step["widen"], network.ages >= MATURE)
+                enlarging.widen(network.graph, step["widen"], network.ages >= MATURE)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "has_adopted": self.has_adopted}
@@ -118,7 +117,7 @@ class Growth:
 
 
 def has_incremental_head(model: nn.Module) -> bool:
-    return any(isinstance(module, IncrementalClassifier) for module in model.modules())
+    return any(is_incremental_head(module) for module in model.modules())
 
 
 def check_can_widen(network: AgedNetwork, extra: dict[str, int]) -> None:
@@ -129,7 +128,7 @@ def check_can_widen(network: AgedNetwork, extra: dict[str, int]) -> None:
         trial = AgedNetwork(copy.deepcopy(network.model, frozen), example)
         before = trial.model(example.clone())
         try:
-            growth.widen(trial.graph, extra, torch.ones_like(trial.ages, dtype=torch.bool))
+            enlarging.widen(trial.graph, extra, torch.ones_like(trial.ages, dtype=torch.bool))
             after = trial.model(example.clone())[:, : before.shape[1]]
             if after.shape != before.shape or (after - before).abs().max() > 0.02 * before.abs().max() + 1e-5:
                 raise RuntimeError("its outputs change")
@@ -145,7 +144,7 @@ def check_can_widen(network: AgedNetwork, extra: dict[str, int]) -> None:
 def _one_layer_per_family(network: AgedNetwork) -> list[Weighted]:
     graph = network.graph
     hidden = [layer for layer in graph.weighted if graph.hidden[layer.labels].all()]
-    return list({growth.family_of(graph, layer): layer for layer in hidden}.values())
+    return list({enlarging.family_of(graph, layer): layer for layer in hidden}.values())
 
 
 def _require_no_learners(network: AgedNetwork) -> None:
