@@ -183,7 +183,7 @@ def rows_of(run: Run, panel: Panel, device: str) -> Iterator[dict[str, Any]]:
 @torch.no_grad()
 def read_test_set(strategy: Any, stream: Stream, entries: list[Entry], device: str) -> list[Tensor]:
     """The logits and then every detector's features, from one pass."""
-    network = strategy.aging.network
+    network = strategy.learner.network
     taps = [tap for entry in entries for tap in entry.detector.taps()]
     reader, front = network.reader([logits_tap(range(len(stream.class_names))), *taps]), Front(network.graph)
     batches = (stream.test.read_batch(rows)[0] for rows in torch.arange(len(stream.test)).split(BATCH_SIZE))

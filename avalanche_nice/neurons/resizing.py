@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 NEW = -1
+_INPUT_WIDTHS = ("in_features", "in_channels")
+_OUTPUT_WIDTHS = ("out_features", "out_channels", "num_features", "num_parameters")
+WIDTHS = (*_INPUT_WIDTHS, *_OUTPUT_WIDTHS, "groups")
 
 
 def blank_copy(module: nn.Module) -> nn.Module:
@@ -19,15 +22,9 @@ def blank_copy(module: nn.Module) -> nn.Module:
 
 
 def set_widths(module: nn.Module, inputs: int, outputs: int, *, groups: int) -> None:
-    widths = {
-        "in_features": inputs,
-        "in_channels": inputs,
-        "out_features": outputs,
-        "out_channels": outputs,
-        "num_features": outputs,
-        "num_parameters": outputs,
-        "groups": groups,
-    }
+    widths = (
+        dict.fromkeys(_INPUT_WIDTHS, inputs) | dict.fromkeys(_OUTPUT_WIDTHS, outputs) | {"groups": groups}
+    )
     vars(module).update({name: width for name, width in widths.items() if name in vars(module)})
 
 

@@ -1,1 +1,1 @@
-"""NICE: Neurogenesis Inspired Contextual Encoding (Gurbuz, Moorman and Dovrolis, CVPR 2024)."""
+"""NICE without Avalanche. Start at `learner.py`."""

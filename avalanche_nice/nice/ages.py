@@ -7,16 +7,9 @@ from torch import Tensor
 
 from avalanche_nice.neurons.graph import NeuronGraph
 from avalanche_nice.neurons.operations import Parametric, Weighted
-from avalanche_nice.neurons.parts import INPUT
 
 SPARE, LEARNING, MATURE = 0, 1, 2
 INPUT_AGE = 2**30
-
-
-def all_spare(graph: NeuronGraph) -> Tensor:
-    ages = torch.full((graph.n_neurons + 1,), SPARE)
-    ages[INPUT] = INPUT_AGE
-    return ages
 
 
 def recruit(graph: NeuronGraph, ages: Tensor, classes: Sequence[int]) -> Tensor:
@@ -43,10 +36,6 @@ def top_scorers(scores: Tensor, fraction: float) -> Tensor:
     kept = torch.zeros_like(scores, dtype=torch.bool)
     kept[order] = (before < fraction * ordered.sum()) & (ordered > 0)
     return kept
-
-
-def grow_older(ages: Tensor) -> Tensor:
-    return torch.where((ages > SPARE) & (ages < INPUT_AGE), ages + 1, ages)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The data of the episode being learned, as the trainable part of the network sees it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -30,9 +31,12 @@ class RowCache:
 class EpisodeData:
     """Gives the results of the model's frozen front; a frozen backbone runs once for each sample."""
 
-    def __init__(self, network: AgedNetwork, samples: Samples, cache_bytes: int) -> None:
+    def __init__(
+        self, network: AgedNetwork, samples: Samples, cache_bytes: int, unaugmented: Samples | None = None
+    ) -> None:
         self.network = network
         self.samples = samples
+        self._unaugmented = unaugmented
         self.graph = network.graph_for(samples.example.shape[1:])
         self.front = Front(self.graph)
         self.room = 0 if samples.is_random else cache_bytes - samples.cached_bytes
@@ -71,12 +75,21 @@ class EpisodeData:
         self.room -= sum(cache.nbytes for cache in caches)
         return caches
 
-    @torch.no_grad()
-    def read(self, taps: Sequence[Tap], rows: Tensor) -> list[Tensor]:
-        """Each tap's result for these rows, under the model's current weights."""
-        reader = self.network.reader(taps, self.network.graph_for(self.samples.example.shape[1:]))
-        results = [reader(*self.inlets(chunk)) for chunk in self.passes(rows)]
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+    def reader(self) -> Callable[[Sequence[Tap], Tensor], list[Tensor]]:
+        """A function from taps and rows to each tap's result. It is valid until a weight changes."""
+        graph = self.network.graph_for(self.samples.example.shape[1:])
+        module_for = lru_cache(1)(partial(self.network.reader, graph=graph))
+
+        @torch.no_grad()
+        def read(taps: Sequence[Tap], rows: Tensor) -> list[Tensor]:
+            module = module_for(tuple(taps))
+            results = [module(*self.inlets(chunk)) for chunk in self.passes(rows)]
+            return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+        return read
+
+    def as_at_test_time(self) -> "EpisodeData":
+        return self if self._unaugmented is None else EpisodeData(self.network, self._unaugmented, 0)
 
     def passes(self, rows: Tensor) -> Iterable[Tensor]:
         return rows.split(_pass_size(self.graph, self.samples))

@@ -77,20 +77,20 @@ class Growth:
         extra = {name: counts[family] for name, family in by_name.items() if family in counts}
         _require_no_learners(network)
         check_can_widen(network, extra)
-        ages = network.ages_by_layer()
+        owners = network.owners_by_layer()
         enlarging.widen(graph, extra, network.ages >= MATURE)
-        self._record(network, {"widen": extra}, ages)
+        self._record(network, {"widen": extra}, owners)
 
     def deepen(self, network: AgedNetwork, units: int) -> None:
         require_at_least(1, units=units)
         _require_no_learners(network)
         if has_incremental_head(network.model):
             raise UnsupportedModelError("An IncrementalClassifier cannot be deepened; use a linear head.")
-        ages, head = network.ages_by_layer(), enlarging.head_of(network.graph).name
+        owners, head = network.owners_by_layer(), enlarging.head_of(network.graph).name
         enlarging.deepen(network.model, network.graph, units, network.ages >= MATURE)
-        step = {"deepen": units, "ages": dict(ages)}
-        ages[f"{head}.output"] = ages.pop(head)
-        self._record(network, step, ages)
+        step = {"deepen": units, "owners": dict(owners)}
+        owners[f"{head}.output"] = owners.pop(head)
+        self._record(network, step, owners)
 
     def replay(self, state: dict[str, Any], model: nn.Module, example: Tensor) -> None:
         """Give `model` the saved shape. Its weights are about to be replaced."""
@@ -98,7 +98,7 @@ class Growth:
         if [_outline(step) for step in self.steps] != [_outline(step) for step in state["steps"][:done]]:
             raise ValueError("this strategy's model has grown otherwise; load into a newly built strategy")
         for step in state["steps"][done:]:
-            network = AgedNetwork(model, example, step.get("ages"))
+            network = AgedNetwork(model, example, step.get("owners"))
             if "deepen" in step:
                 enlarging.deepen(model, network.graph, step["deepen"], network.ages >= MATURE)
             else:
@@ -110,10 +110,9 @@ class Growth:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.has_adopted = list(state["steps"]), state["has_adopted"]
 
-    def _record(self, network: AgedNetwork, step: dict[str, Any], ages: dict[str, Tensor]) -> None:
+    def _record(self, network: AgedNetwork, step: dict[str, Any], owners: dict[str, Tensor]) -> None:
         self.steps = [*self.steps, step]
-        network.analyse(ages)
-        network.set_ages(network.ages)
+        network.analyse(owners)
 
 
 def has_incremental_head(model: nn.Module) -> bool:
@@ -153,4 +152,4 @@ def _require_no_learners(network: AgedNetwork) -> None:
 
 
 def _outline(step: dict[str, Any]) -> dict[str, Any]:
-    return {kind: size for kind, size in step.items() if kind != "ages"}
+    return {kind: size for kind, size in step.items() if kind != "owners"}

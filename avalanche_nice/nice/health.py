@@ -40,7 +40,7 @@ def warn_if_nothing_was_learned(
     asked = classes[:_MOST_CLASSES]
     rows = torch.cat([(data.samples.labels == label).nonzero()[:_SAMPLES_OF_A_CLASS, 0] for label in asked])
     with preserved_randomness():
-        answers = data.read([logits_tap(classes)], rows)[0].argmax(1).unique()
+        answers = data.reader()([logits_tap(classes)], rows)[0].argmax(1).unique()
     if len(answers) == 1:
         warnings.warn(
             f"Episode {episode} answers class {classes[int(answers)]} for all {len(rows)} training samples "

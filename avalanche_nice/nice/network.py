@@ -1,4 +1,4 @@
-"""A user's model together with the ages of its neurons."""
+"""A user's model together with the episode that owns each of its neurons."""
 
 import math
 from collections.abc import Sequence
@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_nice.neurons.catalogue import BATCH_NORMS, UnsupportedModelError, is_incremental_head
+from avalanche_nice.neurons.catalogue import UnsupportedModelError, is_incremental_head
 from avalanche_nice.neurons.graph import OUTPUT, NeuronGraph, Role
 from avalanche_nice.neurons.parts import INPUT
 from avalanche_nice.neurons.slicing import Readout, channels_last, frozen_slice
 from avalanche_nice.nice import ages as rule
-from avalanche_nice.nice.statistics import fix_statistics
+from avalanche_nice.nice.steps.statistics import KeptStatistics
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.checks import count_outputs, evaluating
 from avalanche_nice.training.randomness import preserved_randomness
 
+# A neuron's owner is the episode (from 1) that trained it, 0 for an input, or one of these.
 NEVER = 2**30
+LEARNER = NEVER - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,60 +67,69 @@ class Front(nn.Module):
 
 
 class AgedNetwork:
-    """Neuron ages live here and not in the model, whose state dict stays the user's own."""
+    """Owners live here and not in the model, whose state dict stays the user's own. Ages follow from them."""
 
     analyses = 0
 
-    def __init__(self, model: nn.Module, example: Tensor, ages: dict[str, Tensor] | None = None) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, owners: dict[str, Tensor] | None = None) -> None:
         self.model = model
         self.input_shape = tuple(example.shape[1:])
         self.input_dtype = example.dtype
         self._frozen = _frozen_weights(model)
-        self.analyse(ages)
+        self.analyse(owners)
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph's linked nodes are too deep to copy, and can be found again.
         kept = ("model", "input_shape", "input_dtype", "_frozen")
-        return {name: getattr(self, name) for name in kept} | {"ages": self.ages_by_layer()}
+        return {name: getattr(self, name) for name in kept} | {"owners": self.owners_by_layer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.analyse(state["ages"])
+        self.analyse(state["owners"])
 
     def analyse(self, known: dict[str, Tensor] | None, *, must_be_cut: bool = False) -> None:
-        """Find the neurons afresh; those with no `known` age are spare. An error changes nothing."""
+        """Find the neurons afresh; those with no `known` owner are spare. An error changes nothing."""
         graph = self._find_graph(self.input_shape)
-        ages = rule.all_spare(graph)
+        owners = torch.full((graph.n_neurons + 1,), NEVER)
+        owners[INPUT] = 0
         creators = {layer.name: layer.labels[layer.created] for layer in graph.creators}
         for name, own in (known or {}).items():
             if name in creators and len(own) <= len(creators[name]):
-                ages[creators[name][: len(own)]] = own
-            elif own.any():
+                owners[creators[name][: len(own)]] = own
+            elif (own != NEVER).any():
                 raise ValueError(f"Layer '{name}' was removed, narrowed or frozen after NICE trained it.")
+        ages = _ages_of(owners)
         if must_be_cut and not rule.is_cut(graph, ages):
             raise ValueError(
                 "A layer was added or unfrozen after NICE trained the model, and would change old neurons."
             )
         self.analyses += 1
-        self.graph, self.ages, self._layout = graph, ages, _layout(self.model)
+        self.graph, self.owners, self.ages = graph, owners, ages
+        self._layout, self._statistics = _layout(self.model), KeptStatistics(self.model)
         self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
 
     def follow_model(self) -> bool:
         """Analyse again if the model has other parameters now, as after an `IncrementalClassifier` grew."""
+        self._put_statistics_back()
         has_changed = self._layout != _layout(self.model)
         if has_changed:
-            self.analyse(self.ages_by_layer(), must_be_cut=True)
+            self.analyse(self.owners_by_layer(), must_be_cut=True)
         return has_changed
 
     def follow_freezing(self) -> None:
         """Take up changes to `requires_grad`, which matter for training only."""
+        self._put_statistics_back()
         before, self._frozen = self._frozen, _frozen_weights(self.model)
         if list(map(id, before)) != list(map(id, self._frozen)):
             try:
-                self.analyse(self.ages_by_layer(), must_be_cut=True)
+                self.analyse(self.owners_by_layer(), must_be_cut=True)
             except ValueError:
                 self._frozen = before
                 raise
+
+    def _put_statistics_back(self) -> None:
+        if not (self.owners == LEARNER).any():
+            self._statistics.put_back()
 
     def _find_graph(self, shape: tuple[int, ...]) -> NeuronGraph:
         now = _frozen_weights(self.model)
@@ -145,22 +156,29 @@ class AgedNetwork:
             self._other_graphs[shape] = self._find_graph(shape)
         return self._other_graphs[shape]
 
-    def ages_by_layer(self) -> dict[str, Tensor]:
-        return {layer.name: self.ages[layer.labels[layer.created]] for layer in self.graph.creators}
+    def owners_by_layer(self) -> dict[str, Tensor]:
+        return {layer.name: self.owners[layer.labels[layer.created]] for layer in self.graph.creators}
 
     def set_ages(self, ages: Tensor) -> None:
-        self.ages = ages
+        """Change which neurons learn and which are spare, and cut the weights that the age rule forbids."""
+        unowned = torch.where(ages == rule.LEARNING, LEARNER, NEVER)
+        self.owners, self.ages = torch.where(ages >= rule.MATURE, self.owners, unowned), ages
         rule.cut(self.graph, ages)
-        for operation, rows in rule.learning_rows(self.graph, ages).items():
-            if isinstance(operation.module, BATCH_NORMS):
-                fix_statistics(operation.module, ~rows)
-        for module in self.graph.front.modules():
-            if isinstance(module, BATCH_NORMS) and module.track_running_stats:
-                fix_statistics(module, torch.ones(module.num_features, dtype=torch.bool))
+
+    def mature(self, episode: int) -> None:
+        """The learners belong to this episode for good."""
+        self.owners = torch.where(self.owners == LEARNER, episode, self.owners)
+        self.ages, self._statistics = _ages_of(self.owners), KeptStatistics(self.model)
+
+    def analysis(self) -> dict[str, Any]:
+        """For `go_back`, once the model is again as it is now. No member is ever changed in place."""
+        return dict(vars(self))
+
+    def go_back(self, analysis: dict[str, Any]) -> None:
+        vars(self).update(analysis, _statistics=KeptStatistics(self.model))
 
     def layers(self, finished_episodes: int) -> list[Layer]:
-        episodes = torch.where(self.ages == rule.SPARE, NEVER, finished_episodes + rule.MATURE - self.ages)
-        episodes[INPUT] = 0
+        episodes = torch.where(self.owners == LEARNER, finished_episodes + 1, self.owners)
         return [
             Layer(name, each.role, each.operation.shape, episodes[each.operation.labels])
             for name, each in self.graph.recordings.items()
@@ -190,6 +208,12 @@ def logits_tap(classes: Sequence[int]) -> Tap:
 
 def positions_of(shape: tuple[int, ...]) -> int:
     return math.prod(shape[1:])
+
+
+def _ages_of(owners: Tensor) -> Tensor:
+    ages = rule.MATURE + owners[owners < LEARNER].max() - owners
+    ages[owners == LEARNER], ages[owners == NEVER], ages[INPUT] = rule.LEARNING, rule.SPARE, rule.INPUT_AGE
+    return ages
 
 
 def _layout(model: nn.Module) -> list[object]:

@@ -22,7 +22,7 @@ def activation_scores(data: EpisodeData, age: int = LEARNING, samples: int = SEL
     ]
     rows = torch.randperm(len(data.samples), generator=derived_generator())[:samples]
     scores = torch.zeros(len(ages), dtype=torch.float32)
-    for tap, means in zip(taps, data.read(taps, rows) if taps else [], strict=True):
+    for tap, means in zip(taps, data.reader()(taps, rows) if taps else [], strict=True):
         operation = recordings[tap.layer].operation
         totals = means.sum(0).float().cpu() * positions_of(operation.shape)
         scores.index_add_(0, operation.labels[tap.channels], totals)

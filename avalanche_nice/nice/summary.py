@@ -38,7 +38,10 @@ class Summary:
         return sum(layer.spare for layer in hidden) / max(sum(layer.width for layer in hidden), 1)
 
     def as_metrics(self) -> dict[str, float]:
-        metrics: dict[str, float] = {"NICE/live_weights": self.live_weights}
+        metrics: dict[str, float] = {
+            "NICE/live_weights": self.live_weights,
+            "NICE/memory_bytes": self.memory_bytes,
+        }
         for layer in self.layers:
             metrics[f"Neurons/{layer.name}/spare"] = layer.spare
             metrics[f"Neurons/{layer.name}/newest"] = layer.by_episode[-1]
@@ -63,7 +66,7 @@ class Summary:
         )
 
 
-def summarise(network: AgedNetwork, finished_episodes: int) -> Summary:
+def summarise(network: AgedNetwork, finished_episodes: int, memory_bytes: int = 0) -> Summary:
     layers = []
     for layer in network.layers(finished_episodes):
         if layer.role != "input":
@@ -80,4 +83,4 @@ def summarise(network: AgedNetwork, finished_episodes: int) -> Summary:
         patterns, pattern_of_row = each.allowed(network.ages)
         live += int(patterns.sum(1)[pattern_of_row].sum()) * each.module.weight[0, 0].numel()
     dense = sum(each.module.weight.numel() for each in graph.weighted)
-    return Summary(tuple(layers), live + uncut, dense + uncut)
+    return Summary(tuple(layers), live + uncut, dense + uncut, memory_bytes)

@@ -56,11 +56,15 @@ class Strategy(Guarded, SupervisedTemplate):
             peval_mode=peval_mode,
         )
         self.generator = derived_generator()
-        # The classes of each episode so far; from `before_training_exp` on, the current one is included.
-        self.episode_classes: list[list[int]] = []
+        self._episode_classes: list[list[int]] = []
         # The current episode's training data; None between episodes.
         self.samples: Samples | None = None
         self._episode_start: dict[str, Any] | None = None
+
+    @property
+    def episode_classes(self) -> list[list[int]]:
+        """The classes of each episode so far; from `before_training_exp` on, the current one is included."""
+        return self._episode_classes
 
     def scores(self, x: Tensor) -> Tensor:
         """One score for each class, for a batch on the device; the largest is the prediction."""
@@ -75,7 +79,7 @@ class Strategy(Guarded, SupervisedTemplate):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"])
-        self.episode_classes = [list(classes) for classes in state["episode_classes"]]
+        self._episode_classes = [list(classes) for classes in state["episode_classes"]]
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         checks.check_model(self.model)
@@ -100,11 +104,17 @@ class Strategy(Guarded, SupervisedTemplate):
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         super().check_model_and_optimizer(**kwargs)
         assert self.samples is not None
-        classes = self.samples.labels.unique().tolist()
+        self._episode_start = copy.deepcopy(capture_state(self, without=self._undone_by_others()))
+        self._open_episode(self.samples.labels.unique().tolist())
+
+    def _open_episode(self, classes: list[int]) -> None:
         if not self.allows_returning_classes:
             checks.check_classes_are_new(classes, self.episode_classes)
-        self._episode_start = copy.deepcopy(capture_state(self))
-        self.episode_classes.append(classes)
+        self._episode_classes.append(classes)
+
+    def _undone_by_others(self) -> tuple[object, ...]:
+        """The model and the plugins that `_undo_episode` can leave alone."""
+        return ()
 
     def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         """Apply `function` to `x` in eval mode, a batch at a time."""
@@ -136,5 +146,5 @@ class Strategy(Guarded, SupervisedTemplate):
     def _undo_episode(self) -> None:
         leave_training(self)
         if self._episode_start is not None:
-            restore_state(self, self._episode_start)
+            restore_state(self, self._episode_start, without=self._undone_by_others())
         self.samples = self._episode_start = None

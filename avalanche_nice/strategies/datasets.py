@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
@@ -17,16 +18,18 @@ from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.reading import Reader, collate_of
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
+# A strategy and its plugins share one reading of a dataset, for as long as any of them holds it.
+_in_use: WeakValueDictionary[tuple[int, int, bool], Samples] = WeakValueDictionary()
+
 
 def samples_of(strategy: SupervisedTemplate, dataset: Any, *, cached: bool = True) -> Samples:
     """The dataset as this strategy's model reads it. The strategy may be a stock one."""
-    return Samples(
-        dataset,
-        strategy.device,
-        dtype=dtype_of(strategy.model),
-        cache_bytes=cache_limit(strategy) if cached else 0,
-        bulk=bulk_reader(dataset),
-    )
+    key = id(strategy), id(dataset), cached
+    if (samples := _in_use.get(key)) is None:
+        dtype, limit = dtype_of(strategy.model), cache_limit(strategy) if cached else 0
+        samples = Samples(dataset, strategy.device, dtype=dtype, cache_bytes=limit, bulk=bulk_reader(dataset))
+        _in_use[key] = samples
+    return samples
 
 
 def unaugmented(samples: Samples, cache_bytes: int = 0) -> Samples:

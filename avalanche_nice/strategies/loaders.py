@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from avalanche_nice.strategies.datasets import bulk_reader, samples_of
-from avalanche_nice.training.batches import Batches, dtype_of
+from avalanche_nice.training.batches import Batches, drops_last_sample, dtype_of
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.reading import read_items
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
@@ -34,11 +34,7 @@ class CachedBatches:
         self, num_workers: int = 0, shuffle: bool = True, drop_last: bool = False, **kwargs: Any
     ) -> None:
         samples = samples_of(self, self.adapted_dataset)
-        # Batch norm cannot train on a last batch of one.
-        if len(samples) % self.train_mb_size == 1:
-            drop_last |= any(
-                isinstance(each, nn.modules.batchnorm._BatchNorm) for each in self.model.modules()
-            )
+        drop_last |= drops_last_sample(self.model, len(samples), self.train_mb_size)
         self.dataloader = Batches(
             samples, self.train_mb_size, shuffle=shuffle, drop_last=drop_last, num_workers=num_workers
         )

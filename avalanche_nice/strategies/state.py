@@ -5,6 +5,7 @@ model's shape also defines `reshape_model(strategy, state)`, which runs before t
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,31 +14,31 @@ from avalanche.training.plugins import LRSchedulerPlugin
 from torch import Tensor, nn
 
 
-def stateful_parts(strategy: Any) -> dict[str, Any]:
+def stateful_parts(strategy: Any, without: Collection[object] = ()) -> dict[str, Any]:
     """The strategy, its plugins and its schedulers, under names that do not depend on their order."""
     parts = {"strategy": strategy} if hasattr(strategy, "state_dict") else {}
     counts: dict[str, int] = defaultdict(int)
     for plugin in strategy.plugins:
         part = plugin.scheduler if isinstance(plugin, LRSchedulerPlugin) else plugin
-        if hasattr(part, "state_dict"):
+        if hasattr(part, "state_dict") and part not in without:
             kind = type(part).__name__
             counts[kind] += 1
             parts[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = part
     return parts
 
 
-def capture_state(strategy: Any) -> dict[str, Any]:
-    """The result shares its tensors with the strategy."""
+def capture_state(strategy: Any, *, without: Collection[object] = ()) -> dict[str, Any]:
+    """The result shares its tensors with the strategy. `without` may hold the model and plugins."""
     return {
-        "model": dict(strategy.model.state_dict()),
+        "model": {} if strategy.model in without else dict(strategy.model.state_dict()),
         "optimizer": _capture_optimizer(strategy),
         "clock": dict(vars(strategy.clock)),
-        "parts": {name: part.state_dict() for name, part in stateful_parts(strategy).items()},
+        "parts": {name: part.state_dict() for name, part in stateful_parts(strategy, without).items()},
     }
 
 
-def restore_state(strategy: Any, state: dict[str, Any]) -> None:
-    parts = stateful_parts(strategy)
+def restore_state(strategy: Any, state: dict[str, Any], *, without: Collection[object] = ()) -> None:
+    parts = stateful_parts(strategy, without)
     if missing := [name for name in parts if name not in state["parts"] and _is_ours(parts[name])]:
         raise ValueError(f"it holds no state for this strategy's {missing[0]}")
     if unknown := [name for name in state["parts"] if name not in parts]:
@@ -47,7 +48,8 @@ def restore_state(strategy: Any, state: dict[str, Any]) -> None:
     for part, part_state in saved.values():
         if hasattr(part, "reshape_model"):
             part.reshape_model(strategy, part_state)
-    _restore_model(strategy.model, state["model"])
+    if strategy.model not in without:
+        _restore_model(strategy.model, state["model"])
     for part, part_state in saved.values():
         part.load_state_dict(part_state)
     _restore_optimizer(strategy, state["optimizer"])

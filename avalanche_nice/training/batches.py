@@ -62,6 +62,12 @@ class Batches:
         return order.split(self.batch_size)[: len(self)]
 
 
+def drops_last_sample(model: nn.Module, n_samples: int, batch_size: int) -> bool:
+    """Batch norm cannot train on a last batch of one."""
+    has_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+    return has_norm and n_samples % batch_size == 1
+
+
 def dtype_of(model: nn.Module) -> torch.dtype | None:
     return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
 

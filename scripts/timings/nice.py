@@ -49,7 +49,7 @@ def race(
         device=device,
         evaluator=None,
     )
-    fit_seconds = time_calls(strategy.context, "learn_context")
+    fit_seconds = time_calls(strategy.learner.context, "learn")
     ours = seconds_of(lambda: strategy.train(stream))
     episodes = [torch.isin(y, torch.tensor(classes, device=device)) for classes in strategy.episode_classes]
     tensors = [(x[rows], y[rows]) for rows in episodes]

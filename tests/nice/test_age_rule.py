@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_nice.nice import ages as rule
-from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.nice.network import LEARNER, NEVER, AgedNetwork
 from avalanche_nice.nice.summary import summarise
 
 
@@ -23,7 +23,8 @@ def test_selection_keeps_the_fewest_neurons_that_reach_the_fraction(fraction, ke
 
 def test_only_weights_from_younger_to_older_neurons_are_cut():
     model = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
-    network = AgedNetwork(model, torch.zeros(2, 2), {"0": torch.tensor([2, 1, 0]), "2": torch.tensor([1, 0])})
+    owners = {"0": torch.tensor([1, LEARNER, NEVER]), "2": torch.tensor([LEARNER, NEVER])}
+    network = AgedNetwork(model, torch.zeros(2, 2), owners)
     network.set_ages(network.ages)
     assert model[0].weight.all()
     assert (model[2].weight != 0).tolist() == [[True, True, False], [True, True, True]]

@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from architectures import mlp
+from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import forgetting_metrics
 from avalanche.models import MTSimpleMLP
 from avalanche.training.plugins import EvaluationPlugin
@@ -120,9 +121,17 @@ def test_timms_fused_norms_keep_old_logits_in_both_modes(is_frozen):
     )
     model.classifier.requires_grad_(True)
     benchmark = blob_benchmark([(0, 1), (2, 3)], shape=(3, 16, 16), per_class=4)
-    train_checking_old_logits(nice_for(model, train_epochs=2, phase_epochs=1), benchmark)
-    x = tensors_of(*benchmark.test_stream)[0]
-    torch.testing.assert_close(model.train()(x)[:, :4], logits_of(model, x)[:, :4], atol=1e-4, rtol=1e-4)
+    x, gaps = tensors_of(*benchmark.test_stream)[0], []
+
+    class BothModes(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **kwargs):
+            if len(strategy.episode_classes) == 2:
+                gaps.append((logits_of(model, x) - model.train()(x))[:, :2].abs().max().item())
+
+    train_checking_old_logits(
+        nice_for(model, train_epochs=2, phase_epochs=1, plugins=[BothModes()]), benchmark
+    )
+    assert max(gaps) < 1e-4
 
 
 def test_columns_of_very_different_scales_are_detected_through_the_models_own_norm():

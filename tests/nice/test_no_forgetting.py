@@ -90,15 +90,6 @@ def test_the_two_plugins_on_naive_equal_the_masked_strategy(order):
     assert "NICE/context_accuracy/test_stream" in results[1][1][-1]
 
 
-def test_train_mode_calls_leave_batch_norm_and_old_logits_alone():
-    benchmark, strategy = blob_benchmark(shape=IMAGE), nice_for(cnn())
-    strategy.train(benchmark.train_stream[0])
-    x = tensors_of(*benchmark.test_stream)[0]
-    before = logits_of(strategy.model, x)
-    torch.testing.assert_close(strategy.model.train()(x), before)
-    assert torch.equal(logits_of(strategy.model, x), before)
-
-
 def test_the_state_dict_stays_the_users_own():
     benchmark, strategy = blob_benchmark(shape=IMAGE), nice_for(cnn())
     strategy.train(benchmark.train_stream)

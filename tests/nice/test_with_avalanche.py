@@ -25,7 +25,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from avalanche_nice import NICE, SleepPlugin
-from avalanche_nice.nice.compact import MatureActivations
+from avalanche_nice.nice.steps.compact import MatureActivations
 
 
 def test_a_first_try_with_stock_avalanche_parts(tmp_path):

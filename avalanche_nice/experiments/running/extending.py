@@ -60,7 +60,9 @@ def _make_room(saved: SavedRun, n_classes: int, n_episodes: int, train: ScaledRo
         strategy.grow_outputs(n_classes)
         # The saved episodes may have used up a layer. A user's own model may be unable to grow.
         if saved.run.model.is_built_in and saved.run.keywords.get("max_growth") is None:
-            strategy.aging.growth.max_growth = 1 + SPARE_SHARE * (len(strategy.episode_classes) + n_episodes)
+            strategy.learner.growth.max_growth = 1 + SPARE_SHARE * (
+                len(strategy.episode_classes) + n_episodes
+            )
     n_outputs = count_outputs(strategy.model, train[0][0].unsqueeze(0).to(strategy.device))
     if n_outputs < n_classes:
         raise ValueError(

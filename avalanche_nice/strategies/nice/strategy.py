@@ -1,4 +1,4 @@
-"""The NICE strategy: the two plugins, the fast path, and what a user asks of a trained model."""
+"""The NICE strategy: the two plugins, the compact step in Avalanche's loop, and what a user asks of it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,16 +8,20 @@ import torch
 from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 
-from avalanche_nice.nice.compact import CompactStep, MatureActivations
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
+from avalanche_nice.nice.learner import Learner
 from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
 from avalanche_nice.serving.export import export
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import criterion_of, is_stopping
-from avalanche_nice.strategies.nice import eligibility
-from avalanche_nice.strategies.nice.aging import AgingPlugin
-from avalanche_nice.strategies.nice.context import ContextPlugin
+from avalanche_nice.strategies.nice.eligibility import (
+    is_watched,
+    reads_model_each_step,
+    reason_for_masked_step,
+)
+from avalanche_nice.strategies.nice.plugins import AgingPlugin, ContextPlugin, learner_of, publish_summary
 from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES
 
@@ -33,9 +37,6 @@ class NICE(Strategy):
     """
 
     allows_returning_classes = False
-    _mature: MatureActivations | None
-    _step: CompactStep | None
-    _running: CompactStep | None  # Set while the compact network is ahead of the model.
 
     def __init__(
         self,
@@ -84,14 +85,25 @@ class NICE(Strategy):
             eval_every=eval_every,
             peval_mode=peval_mode,
         )
-        self.aging.epochs_per_phase(train_epochs)
+        self.learner.epochs_per_phase(train_epochs)
         self.cache_bytes = cache_bytes
         self.fast = fast
         self.masked_step_reason: str | None = None
-        self._drop_compact_network()
+
+    @property
+    def learner(self) -> Learner:
+        return learner_of(self)
+
+    @property
+    def episode_classes(self) -> list[list[int]]:
+        return self.learner.classes.episodes
 
     def scores(self, x: Tensor) -> Tensor:
-        return self.context.log_probabilities(self, x)
+        return (
+            self.learner.scores(x)
+            if self.learner.can_answer
+            else torch.zeros_like(self.model(x)).log_softmax(1)
+        )
 
     def predict(self, x: Any, episode: Any = None) -> Tensor:
         """Class labels. `episode` (an experience index, or one for each input) replaces the detector."""
@@ -105,23 +117,15 @@ class NICE(Strategy):
         if episodes.shape not in ((), (len(x),)) or not ((episodes >= 0) & (episodes < known)).all():
             raise ValueError(f"episode must be an index below {known}, or one such index for each input.")
         parts = iter(episodes.expand(len(x)).to(self.device).split(self.eval_mb_size))
-
-        def within_episode(batch: Tensor) -> Tensor:
-            predictor = self.context.predictor(self, batch.shape[1:])
-            within, context = predictor.observe(batch)
-            return predictor.join(within, predictor.certain(next(parts), context))
-
-        return self._infer(within_episode, x).exp()
+        return self._infer(lambda batch: self.learner.scores(batch, next(parts)), x).exp()
 
     def predict_episode(self, x: Any) -> Tensor:
         """The index of the experience that the detector assigns to each input."""
-        return self._infer(
-            lambda batch: self.context.predictor(self, batch.shape[1:]).observe(batch)[1], x
-        ).argmax(1)
+        return self._infer(lambda batch: self.learner.observe(batch)[2], x).argmax(1)
 
     def activations(self, x: Any) -> dict[str, Tensor]:
         """For each layer, every neuron's mean activation on each input."""
-        network = self.aging.require_network()
+        network = self.learner.require_network()
         graph = network.graph_for(x.shape[1:])
         widths = {name: recording.operation.shape[0] for name, recording in graph.recordings.items()}
         reader = network.reader(
@@ -131,96 +135,88 @@ class NICE(Strategy):
         return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
 
     def summary(self) -> Summary:
-        return dataclasses.replace(self.aging.summary(), memory_bytes=self.memory_bytes)
+        return dataclasses.replace(self.learner.summary(), memory_bytes=self.memory_bytes)
 
     def export(self) -> nn.Module:
         """Network and detector as one plain CPU module, from a batch to log-probabilities."""
-        network = self.aging.require_network()
-        return export(self.context.predictor(self, network.input_shape), network.example())
+        network = self.learner.require_network()
+        return export(self.learner.predictor(network.input_shape), network.example())
 
     def adopt(self, experience: Any) -> None:
         """Take the model, already trained on this experience's classes, as episode 1. No weight changes."""
         self.model.to(self.device)
-        self.aging.adopt(self, experience.dataset.eval())
-        self.episode_classes.append(self.aging.finished[0])
+        self.learner.adopt(samples_of(self, experience.dataset.eval()))
+        publish_summary(self, self.learner)
 
     def widen(self, extra: dict[str, int]) -> None:
         """Add this many spare neurons to each named layer, and to the layers tied to it."""
-        self.aging.growth.widen(self.aging.require_network(), extra)
+        self.learner.growth.widen(self.learner.require_network(), extra)
 
     def deepen(self, units: int) -> None:
         """Add a hidden layer of spare units before the output."""
-        self.aging.growth.deepen(self.aging.require_network(), units)
+        self.learner.growth.deepen(self.learner.require_network(), units)
 
     def grow_outputs(self, n_outputs: int) -> None:
         """Give the head at least `n_outputs` outputs."""
-        self.aging.growth.grow_outputs(self.aging.require_network(), n_outputs)
+        self.learner.growth.grow_outputs(self.learner.require_network(), n_outputs)
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         # Avalanche would grow a dynamic head for test classes, even in mid-episode.
         return super().model_adaptation(model) if self.is_training else self.model
 
+    def forward(self) -> Tensor:
+        return self.model(self.mb_x) if self.is_training else self.context.answer(self)
+
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        if self._running is not None:
-            self._running.learners.write_back()
+        self.learner.write_back()
         return super().eval(exp_list, **kwargs)
 
     def training_epoch(self, **kwargs: Any) -> None:
-        self.masked_step_reason = (
-            eligibility.reason_for_masked_step(self, NICE) if self.fast else "fast=False"
-        )
-        if self.masked_step_reason is not None:
-            super().training_epoch(**kwargs)
-            return
-        assert self.aging.data is not None
-        self._mature = self._mature or MatureActivations(self.aging.data)
-        ages = self.aging.data.network.ages
-        if (
-            self._step is None
-            or self._step.ages is not ages
-            or self._step.optimizer.original is not self.optimizer
-        ):
-            self._step = None  # Frees the last phase's CUDA graph first.
-            self._step = CompactStep(self, self.aging.spread, self._mature)
+        self.masked_step_reason = reason_for_masked_step(self, NICE) if self.fast else "fast=False"
+        if self.masked_step_reason is None:
+            self._compact_epoch(self.learner, **kwargs)
+            self.learner.write_back()
         else:
-            self._step.learners.read()
-        self._running = step = self._step
-        step.start_epoch(criterion_of(self))
-        self._compact_epoch(step, **kwargs)
-        step.learners.write_back()
-        self._running = None
-        self.aging.trust_weights()
+            super().training_epoch(**kwargs)
 
-    def _compact_epoch(self, step: CompactStep, **kwargs: Any) -> None:
-        is_watched, shares_weights = eligibility.is_watched(self), eligibility.reads_model_each_step(self)
+    def _compact_epoch(self, learner: Learner, **kwargs: Any) -> None:
+        phases, criterion = learner.require_phases(), criterion_of(self)
+        phases.optimizer = self.optimizer
+        needs_batches = phases.compact_step(criterion).needs_inputs or is_watched(self)
         row_batches = self.dataloader.index_batches()
-        if not is_watched and not step.needs_inputs:
+        if not needs_batches:
             for rows in row_batches:
-                self.mb_output, self.loss = step(rows, None)
-                self.clock.after_training_iteration(self)
+                self.mb_output, self.loss = learner.step(rows, criterion)
+                self.clock.after_training_iteration(self)  # The only listener.
             return
+        shares_weights = reads_model_each_step(self)
         for rows, batch in zip(row_batches, self.dataloader.load(row_batches), strict=True):
             if is_stopping(self):
                 break
             self.mbatch = batch
             self._before_training_iteration(**kwargs)
-            self.mb_output, self.loss = (result.clone() for result in step(rows, batch))
+            self.mb_output, self.loss = (
+                each.clone() for each in learner.step(rows, criterion_of(self), batch)
+            )
             if shares_weights:
-                step.learners.write_back()
+                learner.write_back()
             self._after_training_iteration(**kwargs)
-            if shares_weights:
-                step.learners.read()
+
+    def _open_episode(self, classes: list[int]) -> None:
+        """The learner has done so already."""
+
+    def _count_finished_episodes(self) -> int:
+        return len(self.learner.classes.finished)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # First, so that every plugin meets a finished episode.
-        self._drop_compact_network()
-        self.aging.after_training_exp(self)
+        self.learner.end_episode(self.mb_output)
         self._episode_start = None
         super()._after_training_exp(**kwargs)
 
-    def _undo_episode(self) -> None:
-        self._drop_compact_network()
-        super()._undo_episode()
+    def _undone_by_others(self) -> tuple[object, ...]:
+        return self.model, self.aging, self.context
 
-    def _drop_compact_network(self) -> None:
-        self._mature = self._step = self._running = None
+    def _undo_episode(self) -> None:
+        self.learner.undo_episode()
+        super()._undo_episode()

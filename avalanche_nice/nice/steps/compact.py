@@ -4,14 +4,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
 from avalanche_nice.nice.ages import LEARNING, MATURE
 from avalanche_nice.nice.episode import EpisodeData, RowCache
+from avalanche_nice.nice.steps.statistics import is_ours
 from avalanche_nice.training.graphs import GraphedStep
 from avalanche_nice.training.mirror import MirroredOptimizer
+from avalanche_nice.training.samples import Samples
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+
+_ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax NAdam RAdam Rprop ASGD"
+_ELEMENTWISE_OPTIMIZERS = tuple(getattr(torch.optim, name) for name in _ELEMENTWISE.split())
 
 
 class MatureActivations:
@@ -24,17 +31,19 @@ class MatureActivations:
         self.data = data
         self._mature = data.network.ages >= MATURE
         self._caches: dict[Operation, RowCache] = {}
+        self._sliced: tuple[list[Operation], Callable[..., tuple[Tensor, ...]]] | None = None
 
     def provider(self, wanted: list[Operation]) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
         """A function from rows, and their inputs if those are at hand, to the `wanted` activations."""
         data = self.data
         self._fill_caches(wanted)
         caches = [self._caches.get(operation) for operation in wanted]
-        compute = self._slice([operation for operation in wanted if operation not in self._caches])
+        uncached = [operation for operation in wanted if operation not in self._caches]
+        compute = self._slice(uncached) if uncached else None
 
         def provide(rows: Tensor, x: Tensor | None) -> list[Tensor]:
             fresh: Iterator[Tensor] = iter(())
-            if None in caches:
+            if compute is not None:
                 with torch.no_grad():
                     fresh = iter(compute(*data.inlets(rows, x)))
             return [next(fresh) if cache is None else cache.take(rows) for cache in caches]
@@ -67,40 +76,45 @@ class MatureActivations:
         return self._mature[operation.labels].nonzero()[:, 0]
 
     def _slice(self, operations: list[Operation]) -> Callable[..., tuple[Tensor, ...]]:
-        readouts = [Readout(operation, self._channels(operation)) for operation in operations]
-        return frozen_slice(self.data.graph, self._mature, readouts).module.forward
+        # Mature weights are constant, so the next phase can usually take the same slice.
+        if self._sliced is None or self._sliced[0] != operations:
+            readouts = [Readout(operation, self._channels(operation)) for operation in operations]
+            self._sliced = operations, frozen_slice(self.data.graph, self._mature, readouts).module.forward
+        return self._sliced[1]
 
 
 class CompactStep:
     """One phase's training step on a network that holds only the learners."""
 
     def __init__(
-        self, strategy: Any, spread: Callable[[Tensor, int], Tensor], mature: MatureActivations
+        self,
+        mature: MatureActivations,
+        optimizer: torch.optim.Optimizer,
+        logits_for_loss: Callable[[Tensor], Tensor],
     ) -> None:
         data = mature.data
-        self.ages = data.network.ages
-        self.learners = learner_slice(data.graph, self.ages == LEARNING, self.ages >= MATURE)
+        ages, self._samples = data.network.ages, data.samples
+        self.learners = learner_slice(data.graph, ages == LEARNING, ages >= MATURE)
         self.optimizer = MirroredOptimizer(
-            strategy.optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
+            optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
         )
         provide = mature.provider(self.learners.inputs)
         self.needs_inputs = not (data.is_on_device or mature.is_cached(self.learners.inputs))
-        labels = data.samples.labels.to(strategy.device)
-        forward, n_outputs = self.learners.module.forward, data.graph.output.shape[0]
+        labels = data.samples.labels.to(data.samples.device)
+        forward = self.learners.module.forward
 
         def gradients(rows: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
             x, y = batch or (None, labels.index_select(0, rows))
-            output = spread(forward(*provide(rows, x))[0], n_outputs)
-            loss = strategy._criterion(output, y)
+            output = logits_for_loss(forward(*provide(rows, x))[0])
+            loss = self._loss_function(output, y)
             loss.backward()
             return output.detach(), loss.detach()
 
         self._gradients = GraphedStep(gradients, self.optimizer.parameters)
-        self._device = strategy.device
         self._captured: object = None
 
-    def start_epoch(self, criterion: Any) -> None:
-        """A CUDA graph fixes what Python decided, which a plugin may have changed since the last epoch."""
+    def follow_settings(self, criterion: Any) -> None:
+        """A CUDA graph fixes what Python decided, which a plugin may have changed since it last ran."""
         self.learners.follow_modes()
         is_stock = type(criterion) is torch.nn.CrossEntropyLoss
         loss = (
@@ -111,9 +125,38 @@ class CompactStep:
             self._captured = decided
             self._gradients.forget_graph()
 
-    def __call__(self, rows: Tensor, batch: list[Tensor] | None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
         """Learn from these rows; return the logits and the loss, which the next step may overwrite."""
-        extra = batch[:2] if batch is not None and self.needs_inputs else []
-        results = self._gradients(rows.to(self._device), *extra)
+        self._loss_function = criterion
+        extra = (batch or self._samples.batch(rows))[:2] if self.needs_inputs else []
+        results = self._gradients(rows.to(self._samples.device), *extra)
         self.optimizer.step()
         return results[0], results[1]
+
+
+def reason_against_compact_step(
+    model: nn.Module, samples: Samples, optimizer: torch.optim.Optimizer, criterion: Criterion
+) -> str | None:
+    """Why the compact step could give another result than a step on the whole model, or None."""
+    if samples.has_own_collate:
+        return "the dataset has its own collate function"
+    if type(optimizer) not in _ELEMENTWISE_OPTIMIZERS:
+        return f"{type(optimizer).__name__} is not known to treat each weight on its own"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return "the optimizer has step hooks"
+    if isinstance(criterion, nn.Module) and any(True for _ in criterion.parameters()):
+        return "the criterion has parameters"
+    return "the model has hooks" if _has_hooks(model) else None
+
+
+def _has_hooks(model: torch.nn.Module) -> bool:
+    for module in model.modules():
+        forward = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        users = [hook for hook in forward if not is_ours(hook)]
+        is_trained = any(weight.requires_grad for weight in module.parameters())
+        has_frozen_weights = not is_trained and any(True for _ in module.parameters())
+        if (users and not has_frozen_weights) or module._backward_hooks or module._backward_pre_hooks:
+            return True
+    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters())

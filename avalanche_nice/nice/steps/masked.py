@@ -11,12 +11,17 @@ class MaskedStep:
     """Valid for one phase."""
 
     def __init__(self, network: AgedNetwork) -> None:
+        self._front = network.graph.front_modules
         masks = training_masks(network.graph, network.ages)
         self._held: list[tuple[Tensor, Tensor, Tensor]] = [
             (weight, mask, weight.detach().clone())
             for weight, mask in masks.items()
             if weight.requires_grad and not mask.all()
         ]
+
+    def hold_front(self) -> None:
+        for module in self._front:
+            module.eval()
 
     def mask_gradients(self) -> None:
         for weight, mask, _ in self._held:

@@ -1,0 +1,376 @@
+"""NICE's Algorithm 1 (Gurbuz, Moorman and Dovrolis, CVPR 2024). `Learner.learn` shows it whole."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_nice.neurons.snapshot import Snapshot
+from avalanche_nice.nice import ages as rule
+from avalanche_nice.nice import health
+from avalanche_nice.nice.classes import ClassTable
+from avalanche_nice.nice.context import Context
+from avalanche_nice.nice.episode import EpisodeData
+from avalanche_nice.nice.growth import Growth
+from avalanche_nice.nice.network import NEVER, AgedNetwork
+from avalanche_nice.nice.phases import Phases
+from avalanche_nice.nice.predictor import Predictor
+from avalanche_nice.nice.selection import activation_scores
+from avalanche_nice.nice.steps.compact import Criterion, reason_against_compact_step
+from avalanche_nice.nice.steps.masked import MaskedStep
+from avalanche_nice.nice.steps.statistics import release_statistics
+from avalanche_nice.nice.summary import Summary, summarise
+from avalanche_nice.training import checks
+from avalanche_nice.training.batches import Batches, drops_last_sample
+from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
+
+PHASES = 5
+
+
+class Learner:
+    """Teaches `model` one episode after another, so that old logits never change.
+
+    :param context: the detector. Without one the neurons age, and there is no answer.
+
+    The other arguments are those of `AgingPlugin`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        context: Context | None = None,
+        *,
+        phase_epochs: int | None = None,
+        activation_fraction: float = 0.95,
+        last_episode: int | None = None,
+        max_growth: float | None = None,
+    ) -> None:
+        counts = {"phase_epochs": phase_epochs, "last_episode": last_episode}
+        checks.require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
+        if not isinstance(activation_fraction, int | float) or not 0 < activation_fraction <= 1:
+            raise ValueError(
+                f"activation_fraction={activation_fraction!r} is out of range; use a value in (0, 1]."
+            )
+        self.model = model
+        self.context = context
+        self.phase_epochs = phase_epochs
+        self.activation_fraction = activation_fraction
+        self.last_episode = last_episode
+        self.growth = Growth(max_growth)
+        self.classes = ClassTable()
+        self.network: AgedNetwork | None = None  # None until an input has been seen.
+        self.phases: Phases | None = None  # None between episodes.
+        self._start: _EpisodeStart | None = None
+
+    # Learning
+
+    def learn(
+        self,
+        samples: Samples,
+        optimizer: torch.optim.Optimizer,
+        *,
+        epochs: int = 10,
+        batch_size: int = 32,
+        criterion: Criterion | None = None,
+    ) -> None:
+        """One episode on the compact step, with no strategy. An error undoes it."""
+        criterion = criterion or nn.CrossEntropyLoss()
+        checks.require_at_least(1, epochs=epochs, batch_size=batch_size)
+        checks.check_model(self.model)
+        self.epochs_per_phase(epochs)
+        if reason := reason_against_compact_step(self.model, samples, optimizer, criterion):
+            raise ValueError(f"Cannot train without a strategy, because {reason}; use avalanche_nice.NICE.")
+        drop_last = drops_last_sample(self.model, len(samples), batch_size)
+        batches = Batches(samples, batch_size, shuffle=True, drop_last=drop_last)
+        self.model.to(samples.device).train()
+        with self._undone_on_error():
+            self.begin_episode(samples, optimizer)
+            _add_new_weights(optimizer, self.model)
+            for epoch in range(epochs):
+                self.begin_epoch(epoch, epochs)
+                for rows in batches.index_batches():
+                    logits, loss = self.step(rows, criterion)
+                self.write_back()
+                if not checks.all_finite(
+                    [loss, *(each for each in self.model.parameters() if each.requires_grad)]
+                ):
+                    raise checks.NonFiniteError(
+                        f"The loss or a weight is NaN or infinite in episode {self.classes.number}. "
+                        "Check the inputs for NaNs, or lower the learning rate."
+                    )
+            self.end_episode(logits)
+
+    def prepare(self, samples: Samples) -> None:
+        """Open an episode and grow for it. Call this first only if the grown model is needed early."""
+        network = self._open(samples)
+        if self.growth.is_automatic:
+            if not self.classes.finished:
+                self.growth.check_possible(network)
+            self.growth.make_room(EpisodeData(network, samples, 0), max(self.classes.current) + 1)
+
+    def begin_episode(
+        self,
+        samples: Samples,
+        optimizer: torch.optim.Optimizer,
+        *,
+        unaugmented: Samples | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        """Phase 1: the spare neurons and the outputs of the samples' classes become learners.
+
+        :param unaugmented: the same rows as they will come at test time, for the detector.
+        """
+        if self._start is None or self.phases is not None:
+            self.prepare(samples)
+        network, learners = self._recruit(samples)
+        data = EpisodeData(network, samples, cache_bytes, unaugmented)
+        self.phases = Phases(data, self.classes.current, optimizer)
+        self.phases.begin(learners)
+        health.warn_of_used_up_layers(network, self.classes.number)
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """Start the next phase if it is due. Epochs left over go to the last phase."""
+        self.require_phases().follow_changes()
+        length = self.epochs_per_phase(epochs)
+        if epoch > 0 and epoch % length == 0 and epoch + length <= epochs:
+            self.select()
+
+    def select(self) -> None:
+        """A later phase: only the most active learners go on, and the others become spare again."""
+        phases = self.require_phases()
+        phases.write_back()
+        graph, ages = phases.network.graph, phases.network.ages
+        if self.classes.number == self.last_episode:
+            phases.begin(ages.clone())
+        else:
+            phases.begin(rule.select(graph, ages, activation_scores(phases.data), self.activation_fraction))
+
+    def step(
+        self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Train on these rows, which `batch` holds if they have been read; return the logits and the loss.
+
+        The model lags behind until `write_back`.
+        """
+        return self._count_step().compact_step(criterion)(rows, criterion, batch)
+
+    def begin_masked_step(self) -> MaskedStep:
+        """In place of `step`, for a caller that runs the whole model and the optimizer itself."""
+        return self._count_step().masked_step()
+
+    def write_back(self) -> None:
+        if self.phases is not None:
+            self.phases.write_back()
+
+    def end_episode(self, last_logits: Tensor | None = None) -> None:
+        """The detector takes in the episode, and the learners mature."""
+        phases = self.require_phases()
+        phases.follow_changes()
+        # An episode that ended in phase 1 would take the whole network.
+        if len(phases.ages) == 1:
+            self.select()
+        health.warn_if_nothing_was_learned(
+            phases.data, self.classes.current, self.classes.number, last_logits
+        )
+        self._mature(phases.data)
+
+    def undo_episode(self) -> None:
+        """Go back to where the open episode began, if there is one."""
+        if self._start is not None:
+            start = self._start
+            start.model.restore()
+            start.network.go_back(start.analysis)
+            self.network = start.network if start.had_network else None
+            self.growth.load_state_dict(start.growth)
+            self.classes.current = []
+            self._leave_episode()
+
+    def adopt(self, samples: Samples) -> None:
+        """Make all hidden neurons, and the outputs of the samples' classes, episode 1. No weight changes."""
+        if self.classes.finished:
+            raise ValueError("Only a strategy that has learned nothing yet can adopt its model.")
+        with self._undone_on_error():
+            self._open(samples)
+            network, learners = self._recruit(samples)
+            if self.growth.max_growth != 1:
+                self.growth.check_possible(network)
+            network.set_ages(learners)
+            self._mature(EpisodeData(network, samples, 0))
+        self.growth.has_adopted = True
+
+    def epochs_per_phase(self, epochs: int) -> int:
+        length = self.phase_epochs or max(epochs // PHASES, 1)
+        if epochs < 2 * length:
+            raise ValueError(
+                f"train_epochs={epochs} is too few for phases of {length} epoch(s): NICE trains before "
+                f"and after it selects neurons. Use at least {2 * length} epochs, or a smaller phase_epochs."
+            )
+        return length
+
+    # Answering
+
+    @property
+    def can_answer(self) -> bool:
+        return bool(self.classes.finished or self.phases)
+
+    def scores(self, x: Tensor, episodes: Tensor | None = None) -> Tensor:
+        """Log-probabilities of all outputs. `episodes`, one index for each input, replace the detector."""
+        predictor, within, context = self.observe(x)
+        return predictor.join(within, context if episodes is None else predictor.certain(episodes, context))
+
+    @torch.no_grad()
+    def observe(self, x: Tensor) -> tuple[Predictor, Tensor, Tensor]:
+        """The predictor for this batch, and the results of its `observe`."""
+        predictor = self.predictor(x.shape[1:])
+        return predictor, *predictor.observe(x)
+
+    def predictor(self, shape: Sequence[int]) -> Predictor:
+        if self.context is None:
+            raise ValueError("NICE cannot answer without a detector; give the learner a Context.")
+        if not self.can_answer:
+            raise ValueError("NICE has not learned anything yet; train on an experience first.")
+        return self.context.predictor(self.require_network(), self.classes, self.phases, shape)
+
+    def summary(self) -> Summary:
+        memory_bytes = self.context.detector.memory_bytes if self.context else 0
+        return summarise(self.require_network(), len(self.classes.finished), memory_bytes)
+
+    def require_network(self) -> AgedNetwork:
+        """The network, up to date with whatever was done to the model."""
+        if self.network is None:
+            raise ValueError("NICE has not seen an input yet; train on an experience, or adopt one, first.")
+        if self.phases is None:
+            self.network.follow_model()
+        else:
+            self.phases.follow_changes()
+        return self.network
+
+    def require_phases(self) -> Phases:
+        if self.phases is None:
+            raise ValueError("No episode is being learned; call begin_episode first.")
+        return self.phases
+
+    # Saving. The model and the context have state dicts of their own.
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.phases is not None:
+            raise ValueError("NICE is in the middle of an episode; save it between episodes.")
+        network = self.network and self.require_network()
+        return {
+            "finished": self.classes.finished,
+            "growth": self.growth.state_dict(),
+            "input": network and (network.input_shape, network.input_dtype),
+            "owners": network and network.owners_by_layer(),
+        }
+
+    def reshape_model(self, state: dict[str, Any]) -> None:
+        """Repeat the saved growth. Then load the model's weights, and then call `load_state_dict`."""
+        self.undo_episode()
+        if state["input"] is not None:
+            self.growth.replay(_upgraded(state)["growth"], self.model, _example_of(state))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = _upgraded(state)
+        self._leave_episode()
+        self.classes, self.network = ClassTable(state["finished"]), None
+        self.growth.load_state_dict(state["growth"])
+        if state["input"] is not None:
+            self.network = AgedNetwork(self.model, _example_of(state), state["owners"])
+            if not rule.is_cut(self.network.graph, self.network.ages):
+                raise ValueError("it was saved from a model with other layers frozen")
+
+    def _open(self, samples: Samples) -> AgedNetwork:
+        # A caller that cannot catch errors, such as a plugin, leaves a failed episode open.
+        self.undo_episode()
+        had_network = self.network is not None
+        network = self._attach(samples)
+        self._start = _EpisodeStart(
+            samples, Snapshot(self.model), network, network.analysis(), had_network, self.growth.state_dict()
+        )
+        self.classes.open(samples.labels.unique().tolist())
+        return network
+
+    def _attach(self, samples: Samples) -> AgedNetwork:
+        if self.network is None:
+            self.network = AgedNetwork(self.model, samples.example)
+        elif self.network.model is not self.model:
+            raise ValueError("The strategy's model was replaced; NICE's ages belong to the earlier one.")
+        self.network.follow_freezing()
+        return self.require_network()
+
+    def _recruit(self, samples: Samples) -> tuple[AgedNetwork, Tensor]:
+        """The network and the ages of phase 1. Model and samples may have changed since `prepare`."""
+        network, classes = self._attach(samples), samples.labels.unique().tolist()
+        checks.check_labels(classes, network.graph.output.shape[0])
+        self.classes.open(classes)
+        return network, rule.recruit(network.graph, network.ages, classes)
+
+    def _count_step(self) -> Phases:
+        phases = self.require_phases()
+        phases.n_steps += 1
+        return phases
+
+    def _mature(self, data: EpisodeData) -> None:
+        if self.context is not None:
+            self.context.learn(data, self.classes)
+        data.network.mature(self.classes.number)
+        self.classes.close()
+        self._leave_episode()
+
+    def _leave_episode(self) -> None:
+        self.phases = self._start = None
+        release_statistics(self.model)
+        if self.context is not None:
+            self.context.forget_predictor()
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.undo_episode()
+            raise
+
+
+@dataclass(frozen=True)
+class _EpisodeStart:
+    samples: Samples  # Held so that the dataset need not be read again for `begin_episode`.
+    model: Snapshot
+    network: AgedNetwork
+    analysis: dict[str, Any]
+    had_network: bool
+    growth: dict[str, Any]
+
+
+def _add_new_weights(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    """A layer that `deepen` added joins the first parameter group."""
+    known = {weight for group in optimizer.param_groups for weight in group["params"]}
+    optimizer.param_groups[0]["params"] += [
+        weight for weight in model.parameters() if weight.requires_grad and weight not in known
+    ]
+
+
+def _example_of(state: dict[str, Any]) -> Tensor:
+    shape, dtype = state["input"]
+    return torch.zeros(1, *shape, dtype=dtype)
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 holds each neuron's age in place of its owner."""
+    if "owners" in state:
+        return state
+
+    def with_owners(part: dict[str, Any]) -> dict[str, Any]:
+        # For a growth step this overstates the owners, of which it needs only the order.
+        newest = len(state["finished"])
+        owners = {
+            name: torch.where(ages == rule.SPARE, NEVER, newest + rule.MATURE - ages)
+            for name, ages in (part["ages"] or {}).items()
+        }
+        return {key: value for key, value in part.items() if key != "ages"} | {"owners": owners}
+
+    steps = [with_owners(step) if "ages" in step else step for step in state["growth"]["steps"]]
+    return with_owners(state) | {"growth": state["growth"] | {"steps": steps}}

@@ -1,0 +1,86 @@
+"""The episode being learned: the learners of each phase, the step that trains them, and its loss."""
+
+import torch
+from torch import Tensor
+
+from avalanche_nice.nice import ages as rule
+from avalanche_nice.nice.episode import EpisodeData
+from avalanche_nice.nice.steps.compact import CompactStep, Criterion, MatureActivations
+from avalanche_nice.nice.steps.masked import MaskedStep
+from avalanche_nice.nice.steps.statistics import fix_statistics
+
+# As in the authors' code, the other classes stay in the softmax with this logit.
+OTHER_LOGIT = 0.0
+
+
+class Phases:
+    """Lives for one episode. Each phase gets a new step and fresh optimizer state."""
+
+    def __init__(self, data: EpisodeData, classes: list[int], optimizer: torch.optim.Optimizer) -> None:
+        self.data = data
+        self.network = data.network
+        self.optimizer = optimizer
+        self.ages: list[Tensor] = []  # One vector for each phase so far.
+        self.n_steps = 0
+        self._outputs = torch.tensor(classes, device=data.samples.device)
+        self._mature = MatureActivations(data)
+        self._compact: CompactStep | None = None
+        self._masked: MaskedStep | None = None
+        self._compact_is_ahead = False  # Of the model.
+        self._trusted_versions: list[int] = []
+
+    def begin(self, ages: Tensor) -> None:
+        """Start a phase in which the neurons of age 1 learn."""
+        self.ages.append(ages)
+        self.network.set_ages(ages)
+        fix_statistics(self.network.graph, ages)
+        self._compact = self._masked = None
+        self.optimizer.state.clear()
+
+    def logits_for_loss(self, own: Tensor) -> Tensor:
+        """What the criterion gets on either step, from the logits of the episode's classes."""
+        n_outputs = self.network.graph.output.shape[0]
+        return own.new_full((len(own), n_outputs), OTHER_LOGIT).index_copy_(1, self._outputs, own)
+
+    def own_logits(self, logits: Tensor) -> Tensor:
+        return logits.index_select(1, self._outputs)
+
+    def masked_step(self) -> MaskedStep:
+        self._masked = self._masked or MaskedStep(self.network)
+        return self._masked
+
+    def compact_step(self, criterion: Criterion) -> CompactStep:
+        """It holds the newest weights from now until `write_back`."""
+        if self._compact is None or self._compact.optimizer.original is not self.optimizer:
+            self.write_back()
+            self._compact = None  # Frees the old CUDA graph first.
+            self._compact = CompactStep(self._mature, self.optimizer, self.logits_for_loss)
+        elif self._compact_is_ahead:
+            return self._compact
+        else:
+            self._compact.learners.read()
+        self._compact.follow_settings(criterion)
+        self._compact_is_ahead = True
+        return self._compact
+
+    def write_back(self) -> None:
+        """Bring the model up to date with the compact step."""
+        if self._compact is not None and self._compact_is_ahead:
+            self._compact.learners.write_back()
+            self._trusted_versions = self._versions()
+        self._compact_is_ahead = False
+
+    def follow_changes(self) -> None:
+        """Catch up with a head that grew, or with weights that somebody took back to an earlier phase."""
+        self.write_back()
+        if self.network.follow_model():
+            self.ages = []
+            self.begin(self.network.ages)
+        elif self._trusted_versions != self._versions() and len(self.ages) > 1:
+            while not rule.is_cut(self.network.graph, self.ages[-1]) and len(self.ages) > 1:
+                self.ages.pop()
+            if self.ages[-1] is not self.network.ages:
+                self.begin(self.ages.pop())
+
+    def _versions(self) -> list[int]:
+        return [layer.module.weight._version for layer in self.network.graph.weighted]
