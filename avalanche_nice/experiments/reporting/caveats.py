@@ -8,30 +8,67 @@ from avalanche_nice.experiments.running.folder import Record, budget_name, row_n
 
 def caveats(shown: list[Record], stored: list[Record]) -> Iterator[str]:
     """One sentence for each; `shown` are the current records among all that are `stored`."""
-    for dataset, data_key in {record["dataset"]: record["data_key"] for record in shown}.items():
+    for dataset in dict.fromkeys(record["dataset"] for record in shown):
         own = [record for record in shown if record["dataset"] == dataset]
         finished = [record for record in own if "history" in record]
-        if models := _disagreement(finished, model_of):
-            yield f"{dataset}: the rows use different models: {models}."
-        replaying = [record for record in finished if "mem_size" in record["keywords"]]
-        for budget in sorted({record["budget"] for record in replaying}):
-            alike = [record for record in replaying if record["budget"] == budget]
-            if sizes := _disagreement(alike, lambda record: f"{record['keywords']['mem_size']} inputs"):
-                yield f"{dataset}: the rows at {budget_name(budget)} have different memories: {sizes}."
-        asked = Counter(map(row_name, own))
-        for row, count in (asked - Counter(map(row_name, finished))).items():
-            yield f"{dataset}: {row} has no result for {count} of {asked[row]} seed(s)."
-        others = [each for each in stored if each["dataset"] == dataset and each["data_key"] != data_key]
-        if hidden := sum("history" in record for record in others):
-            yield (
-                f"{dataset}: {hidden} earlier run(s) under this name used other data or episodes, and are "
-                "not shown. To see both, run one with --set name=NAME."
-            )
+        ever_finished = [record for record in stored if record["dataset"] == dataset and "history" in record]
+        for note in (
+            *_unlike_rows(finished),
+            *_missing_seeds(own, finished),
+            *_hidden_runs(own, ever_finished),
+        ):
+            yield f"{dataset}: {note}"
 
 
 def model_of(record: Record) -> str:
     recipe = dict(record["model"])
     return f"{recipe.pop('name')}({', '.join(f'{key}={recipe[key]}' for key in sorted(recipe))})"
+
+
+def _unlike_rows(finished: list[Record]) -> Iterator[str]:
+    if versions := _disagreement(finished, _version_of):
+        yield f"the rows come from different versions of avalanche_nice: {versions}."
+    if models := _disagreement(finished, model_of):
+        yield f"the rows use different models: {models}."
+    replaying = [record for record in finished if "mem_size" in record["keywords"]]
+    for budget in sorted({record["budget"] for record in replaying}):
+        alike = [record for record in replaying if record["budget"] == budget]
+        if sizes := _disagreement(alike, lambda record: f"{record['keywords']['mem_size']} inputs"):
+            yield f"the rows at {budget_name(budget)} have different memories: {sizes}."
+    starved = [each for each in replaying if each["keywords"]["mem_size"] < sum(map(len, each["episodes"]))]
+    if starved:
+        rows = ", ".join(sorted(set(map(row_name, starved))))
+        yield f"{rows} can store fewer inputs than there are classes; a larger budget gives replay more."
+
+
+def _missing_seeds(shown: list[Record], finished: list[Record]) -> Iterator[str]:
+    asked = Counter(map(row_name, shown))
+    for row, count in (asked - Counter(map(row_name, finished))).items():
+        yield f"{row} has no result for {count} of {asked[row]} seed(s)."
+
+
+def _hidden_runs(shown: list[Record], ever_finished: list[Record]) -> Iterator[str]:
+    """A result goes unmentioned only if a later one, for the same row, seed and data, stands in its place."""
+    in_view = {(row_name(each), each["seed"], each["data_key"]) for each in shown if "history" in each}
+    versions = {_version_of(each) for each in shown if "history" in each}
+    seeds_by_cause: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for record in ever_finished:
+        if (row_name(record), record["seed"], record["data_key"]) in in_view:
+            continue
+        if versions and _version_of(record) not in versions:
+            cause = f"come from version {_version_of(record)}. To have them in the means, run them again"
+        elif record["data_key"] != shown[0]["data_key"]:
+            cause = "used other data or episodes. To see both, run one with --set name=NAME"
+        else:
+            cause = "used other settings or code. Repeat their command to bring them back"
+        seeds_by_cause[cause][row_name(record)].add(record["seed"])
+    for cause, rows in sorted(seeds_by_cause.items()):
+        listed = "; ".join(f"{row}, seed {' '.join(map(str, sorted(rows[row])))}" for row in sorted(rows))
+        yield f"{sum(map(len, rows.values()))} earlier run(s) are not shown ({listed}): they {cause}."
+
+
+def _version_of(record: Record) -> str:
+    return record["versions"]["avalanche_nice"]
 
 
 def _disagreement(records: list[Record], value_of: Callable[[Record], str]) -> str | None:
