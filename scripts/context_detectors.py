@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from avalanche_nice.cli import options
 from avalanche_nice.experiments.config.plan import Run, plan_runs
 from avalanche_nice.experiments.running.learning import start
-from avalanche_nice.experiments.running.sweep import choose_device
 from avalanche_nice.experiments.stream import Stream
 from avalanche_nice.nice.detectors import DETECTORS, Detector, Episode, GaussianDetector, make_detector
 from avalanche_nice.nice.network import Front, Tap, logits_tap
@@ -97,7 +96,7 @@ def main() -> None:
 
 
 def compare(arguments: argparse.Namespace, names: list[str], budgets: list[float]) -> Path:
-    device = choose_device(arguments.device, must_be_here=True)
+    device = options.device_of(arguments)
     runs = plan_runs(options.config_of(arguments), device)
     if len(runs[0].stream().episodes) < 2:
         raise ValueError("A context detector needs at least two episodes; raise data.episodes.")

@@ -7,7 +7,6 @@ import torch
 from avalanche_nice.cli import options
 from avalanche_nice.experiments.config.plan import plan_runs
 from avalanche_nice.experiments.running.learning import start
-from avalanche_nice.experiments.running.sweep import choose_device
 
 LAST_EPISODES = 5
 
@@ -17,7 +16,7 @@ def main() -> None:
     options.add_config_options(parser)
     parser.add_argument("--max-growth", type=float, nargs="+", default=[1, 3])
     arguments = parser.parse_args()
-    arguments.methods, device = ["nice"], choose_device(arguments.device, must_be_here=True)
+    arguments.methods, device = ["nice"], options.device_of(arguments)
     for run in plan_runs(options.config_of(arguments), device):
         stream = run.stream()
         x, y = stream.test.read_batch(torch.arange(len(stream.test)))

@@ -11,6 +11,8 @@ from avalanche_nice.experiments.terminal import tidy_warnings
 
 # The packages of the optional extras, by the name that Python fails to import.
 _EXTRAS = {"submitit": "slurm", "optuna": "tune", "onnx": "onnx", "onnxscript": "onnx"}
+_RESUMES = "Finished runs are kept; the same command goes on from there."
+_RESTARTS = "This command keeps no unfinished work; run it again from the start."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,11 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        return arguments.handler(arguments) or 0
+        status = arguments.handler(arguments) or 0
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        pass
     except (ValueError, OSError) as error:
         print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
     except ModuleNotFoundError as error:
@@ -37,6 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {error.name} is missing; install the [{_EXTRAS[error.name]}] extra.", file=sys.stderr)
     except KeyboardInterrupt:
-        print("Stopped. Finished work is kept; the same command goes on from there.", file=sys.stderr)
+        print(f"Stopped. {_RESUMES if arguments.resumes else _RESTARTS}", file=sys.stderr)
         return 130
+    _drop_unwritable_output()
     return 1
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again on its way out, and print the error a second time."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

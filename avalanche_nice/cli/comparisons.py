@@ -2,14 +2,13 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from avalanche_nice.cli import options
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: options.Commands) -> None:
     parser = options.add_command(
-        commands, "compare", "run methods x budgets x seeds, and write the report", _compare
+        commands, "compare", "run methods x budgets x seeds, and write the report", _compare, resumes=True
     )
     options.add_config_options(parser)
     options.add_execution_options(parser)

@@ -1,20 +1,28 @@
 """The arguments that several commands share, and the objects made from them."""
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from avalanche_nice.experiments.config.schema import Config
     from avalanche_nice.experiments.running.sweep import Execution
 
+Commands: TypeAlias = "_SubParsersAction[ArgumentParser]"
+# It may return an exit status.
+Handler = Callable[[Namespace], int | None]
+
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
-def add_command(commands: Any, name: str, summary: str, handler: Any) -> ArgumentParser:
+def add_command(
+    commands: Commands, name: str, summary: str, handler: Handler, resumes: bool = False
+) -> ArgumentParser:
+    """A command that `resumes` keeps its finished work when it is stopped."""
     parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(handler=handler)
+    parser.set_defaults(handler=handler, resumes=resumes)
     return parser
 
 
@@ -51,7 +59,7 @@ def add_set_option(parser: ArgumentParser, meaning: str) -> None:
 
 def add_device_option(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)"
+        "--device", metavar="D", default="auto", help="cpu, cuda or cuda:N (default: a GPU if one works)"
     )
 
 
@@ -85,13 +93,28 @@ def config_of(arguments: Namespace, defaults: dict[str, Any] | None = None) -> "
 
 def execution_of(arguments: Namespace) -> "Execution":
     from avalanche_nice.experiments.config.files import parse_override
-    from avalanche_nice.experiments.running.sweep import Execution, choose_device
+    from avalanche_nice.experiments.running.sweep import Execution
+    from avalanche_nice.training.devices import choose_devices, parse_device
 
     if arguments.resources and not arguments.cluster:
         raise ValueError("--resources needs --cluster.")
     resources = {key: value for text in arguments.resources for key, value in parse_override(text).items()}
-    device = choose_device(arguments.device, must_be_here=arguments.cluster != "slurm")
-    return Execution(device, arguments.jobs, arguments.threads, arguments.cluster, resources)
+    if arguments.cluster == "slurm":
+        # The jobs run on other machines, where Slurm chooses their GPUs.
+        is_auto = arguments.device == "auto"
+        devices = [
+            parse_device(device_of(arguments)).type if is_auto else str(parse_device(arguments.device))
+        ]
+    else:
+        devices = choose_devices(arguments.device)
+    return Execution(devices, arguments.jobs, arguments.threads, arguments.cluster, resources)
+
+
+def device_of(arguments: Namespace) -> str:
+    """For a command that computes in its own process."""
+    from avalanche_nice.training.devices import choose_devices
+
+    return choose_devices(arguments.device)[0]
 
 
 def report_failures(records: list[dict[str, Any]], out: Path) -> int:

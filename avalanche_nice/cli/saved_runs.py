@@ -3,12 +3,12 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from avalanche_nice.cli import options
+from avalanche_nice.training.files import check_new, new_path
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: options.Commands) -> None:
     parser = _add_command(commands, "predict", "print the class of each input, as CSV", _predict)
     parser.add_argument(
         "files", metavar="FILES", nargs="+", type=Path, help="images, folders, .csv, .npz or .npy"
@@ -31,7 +31,9 @@ def add_commands(commands: Any) -> None:
     options.add_device_option(parser)
 
 
-def _add_command(commands: Any, name: str, summary: str, handler: Any) -> ArgumentParser:
+def _add_command(
+    commands: options.Commands, name: str, summary: str, handler: options.Handler
+) -> ArgumentParser:
     parser = options.add_command(commands, name, summary, handler)
     parser.add_argument(
         "saved", metavar="SAVED", type=_checkpoint, help="a run's checkpoint.pt, or its folder"
@@ -50,42 +52,42 @@ def _predict(arguments: Namespace) -> None:
 
     from avalanche_nice.experiments.running.folder import spreadsheet_csv
     from avalanche_nice.experiments.running.saved import open_saved
-    from avalanche_nice.experiments.running.sweep import choose_device
 
-    saved = open_saved(arguments.saved, choose_device(arguments.device), arguments.trust, arguments.set)
+    saved = open_saved(arguments.saved, options.device_of(arguments), arguments.trust, arguments.set)
     sys.stdout.write(spreadsheet_csv(pd.concat(saved.classify_files(arguments.files), ignore_index=True)))
 
 
 def _export(arguments: Namespace) -> None:
+    out = arguments.out or arguments.saved.with_suffix(".pt2")
+    check_new(out)
+
     from avalanche_nice.experiments.running.exporting import export
     from avalanche_nice.experiments.running.saved import open_saved
 
-    out = arguments.out or arguments.saved.with_suffix(".pt2")
-    if out.exists() and out.samefile(arguments.saved):
-        raise ValueError(f"{out} is the saved run itself; give --out another name.")
     saved = open_saved(arguments.saved, "cpu", arguments.trust)
-    export(saved, out)
+    companions = export(saved, out)
     shape = ", ".join(map(str, saved.input_format.shape))
     print(f"Wrote {out}: unscaled float32 (batch, {shape}) in, {len(saved.class_names)} probabilities out.")
+    for path in companions:
+        print(f"Its weights are in {path}; keep the two together, under these names.")
 
 
 def _learn(arguments: Namespace) -> None:
     out = arguments.out or arguments.saved.with_name(
         f"{arguments.saved.stem}+{arguments.new_data.absolute().stem}.pt"
     )
-    if out.exists():
-        raise ValueError(f"{out} exists, and learn never overwrites; give --out a new name.")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    # The new file holds all that the old one does.
+    check_new(out, arguments.saved.stat().st_size)
 
     from avalanche_nice.experiments.reporting.tables import as_text, rounded
     from avalanche_nice.experiments.running.extending import learn
     from avalanche_nice.experiments.running.saved import open_saved
-    from avalanche_nice.experiments.running.sweep import choose_device
 
-    saved = open_saved(arguments.saved, choose_device(arguments.device), arguments.trust, arguments.set)
+    saved = open_saved(arguments.saved, options.device_of(arguments), arguments.trust, arguments.set)
     n_old = len(saved.class_names)
     accuracy = learn(saved, arguments.new_data, arguments.test)
-    saved.save(out)
+    with new_path(out) as draft:
+        saved.save(draft)
     if accuracy is not None:
         print(f"Accuracy (%)\n{as_text(rounded(accuracy.rename_axis('class').reset_index()))}\n")
     print(f"Wrote {out}: {len(saved.class_names)} classes, {len(saved.class_names) - n_old} of them new.")

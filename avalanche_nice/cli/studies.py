@@ -1,14 +1,13 @@
 """`tune`, `forget-relearn` and `activations`: other questions to ask of a config."""
 
 from argparse import Namespace
-from typing import Any
 
 from avalanche_nice.cli import options
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: options.Commands) -> None:
     summary = "search each method's settings on validation data, and write a config"
-    parser = options.add_command(commands, "tune", summary, _tune)
+    parser = options.add_command(commands, "tune", summary, _tune, resumes=True)
     options.add_config_options(parser)
     add = parser.add_argument
     add("--search", choices=["grid", "evolution"], default="grid", help="default: grid")
@@ -23,7 +22,7 @@ def add_commands(commands: Any) -> None:
     options.add_execution_options(parser)
 
     summary = "trace the accuracy on episode 1 through training"
-    parser = options.add_command(commands, "forget-relearn", summary, _forget_relearn)
+    parser = options.add_command(commands, "forget-relearn", summary, _forget_relearn, resumes=True)
     options.add_config_options(parser)
     add = parser.add_argument
     add(
@@ -78,10 +77,9 @@ def _forget_relearn(arguments: Namespace) -> int:
 def _activations(arguments: Namespace) -> None:
     from avalanche_nice.experiments.config.plan import plan_runs
     from avalanche_nice.experiments.papers.analyses import write_activations
-    from avalanche_nice.experiments.running.sweep import choose_device
 
     config = options.config_of(arguments, {"methods": ["nice"], "budgets": [1], "seeds": [0]})
-    device, out = choose_device(arguments.device), options.out_of(arguments) / "activations"
+    device, out = options.device_of(arguments), options.out_of(arguments) / "activations"
     run, *others = plan_runs(config, device)
     if others:
         raise ValueError("activations shows one run; give one method, one seed and one budget.")

@@ -6,7 +6,7 @@ import pytest
 from avalanche_nice.experiments.published import has_papers_form, papers_figure
 from avalanche_nice.experiments.reporting import tables
 from avalanche_nice.experiments.running.folder import spreadsheet_csv
-from avalanche_nice.experiments.running.sweep import worker_devices
+from avalanche_nice.experiments.running.sweep import Execution
 
 
 def record(method, seed, accuracy, budget=1):
@@ -49,5 +49,4 @@ def test_cells_are_neither_read_as_numbers_nor_cut(layout):
 
 
 def test_workers_take_the_gpus_in_turn():
-    assert worker_devices("cuda", 3, n_gpus=2) == ["cuda:0", "cuda:1", "cuda:0"]
-    assert worker_devices("cuda:1", 2, n_gpus=2) == ["cuda:1", "cuda:1"]
+    assert Execution(["cuda:0", "cuda:2"]).devices_in_turn(3) == ["cuda:0", "cuda:2", "cuda:0"]

@@ -1,13 +1,14 @@
 """From a method's name and settings to a strategy."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from avalanche.core import BasePlugin
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
-from avalanche.training.templates import BaseTemplate
+from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from torch import nn
 
 from avalanche_nice.baselines import ColourViews
@@ -15,6 +16,8 @@ from avalanche_nice.baselines.shared.settings import checked_setting
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
+from avalanche_nice.models.sleep_mlp import rectified_error
+from avalanche_nice.strategies.internals import Criterion
 
 STRATEGIES = {
     "nice": "avalanche_nice.strategies.nice:NICE",
@@ -98,8 +101,8 @@ def build_strategy(
     keywords: Mapping[str, Any],
     model: nn.Module,
     device: str = "cpu",
-    plugins: tuple[Any, ...] = (),
-) -> Any:
+    plugins: Sequence[BasePlugin] = (),
+) -> SupervisedTemplate:
     offered = {
         "optimizer": _optimizer(training, model.to(device)),
         "criterion": _criterion(training),
@@ -132,9 +135,7 @@ def _optimizer(training: Training, model: nn.Module) -> torch.optim.Optimizer:
     )
 
 
-def _criterion(training: Training) -> Any:
+def _criterion(training: Training) -> Criterion:
     if training.loss == "cross-entropy":
         return nn.CrossEntropyLoss()
-    from avalanche_nice.models.sleep_mlp import rectified_error
-
     return rectified_error

@@ -4,11 +4,14 @@ import hashlib
 import inspect
 import json
 import re
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+from avalanche.core import BasePlugin
+from avalanche.training.templates import SupervisedTemplate
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
@@ -77,7 +80,9 @@ class Run(BaseModel):
             raise ValueError(f"{self.data.source} changed after the sweep began; run the command again.")
         return make_stream(source, self.data, self.seed)
 
-    def build(self, model: nn.Module, device: str = "cpu", plugins: tuple[Any, ...] = ()) -> Any:
+    def build(
+        self, model: nn.Module, device: str = "cpu", plugins: Sequence[BasePlugin] = ()
+    ) -> SupervisedTemplate:
         return build_strategy(self.strategy, self.training, self.keywords, model, device, plugins)
 
 

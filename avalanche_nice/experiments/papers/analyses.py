@@ -13,6 +13,7 @@ from avalanche_nice.experiments.reporting import figures
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.learning import start
 from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.training.files import check_writable, write_keeping_earlier
 
 # The supplement shows all 575 or 591 neurons of the small CNN, and the first 250 of larger networks.
 MOST_NEURONS_SHOWN_WHOLE, TOP_NEURONS = 600, 250
@@ -30,7 +31,6 @@ def write_relearning(records: list[folder.Record], out: Path) -> pd.DataFrame:
     points = pd.DataFrame(
         rows, columns=["method", "budget", "seed", "episode", "epoch", "update", "accuracy"]
     )
-    folder.write_text(out / "forget_relearn.csv", folder.spreadsheet_csv(points))
     mean = points.groupby(["method", "budget", "episode", "epoch", "update"])["accuracy"].mean().reset_index()
     curves, summary = list(mean.groupby(["method", "budget"])), []
     with figures.drawing(8, 0.6 + 1.35 * len(curves)) as figure:
@@ -47,7 +47,10 @@ def write_relearning(records: list[folder.Record], out: Path) -> pd.DataFrame:
             summary.append((name, first.iloc[-1], later.min(), curve["accuracy"].iloc[-1]))
         figure.supylabel("Accuracy on episode 1's classes (%)", fontsize=9)
         panels[-1].set_xlabel("Evaluation (a dashed line starts an episode)")
-    figures.save(figure, out / "forget_relearn.png")
+    write_keeping_earlier(
+        out,
+        {"forget_relearn.csv": folder.spreadsheet_csv(points), "forget_relearn.png": figures.as_png(figure)},
+    )
     return pd.DataFrame(summary, columns=["method", "after episode 1", "lowest later", "final"])
 
 
@@ -56,6 +59,7 @@ def write_activations(run: Run, device: str, out: Path) -> float:
 
     Returns the random forest's out-of-bag accuracy in percent, with both groups weighed alike.
     """
+    check_writable(out)
     stream = run.stream()
     strategy = start(run, stream, device)
     if not hasattr(strategy, "activations") or len(stream.episodes) < 2:
@@ -78,7 +82,6 @@ def write_activations(run: Run, device: str, out: Path) -> float:
         other_classes=values[~is_first].mean(0, float),
     )
     ranking = ranking.sort_values("importance", ascending=False, kind="stable")
-    folder.write_text(out / "activations.csv", folder.spreadsheet_csv(ranking))
     shown = ranking if len(ranking) <= MOST_NEURONS_SHOWN_WHOLE else ranking.head(TOP_NEURONS)
     # A few output neurons would otherwise flatten all the rest.
     top = 1.2 * np.quantile(shown[["episode_1", "other_classes"]], 0.99)
@@ -94,6 +97,8 @@ def write_activations(run: Run, device: str, out: Path) -> float:
             axes.set(ylabel="Mean activation", xlim=(0, len(shown) + 1), ylim=(0, top or 1))
             axes.set_title(title, loc="left", fontsize=9)
         axes.set_xlabel("Neurons, from most to least important to a random forest (the tallest are cut)")
-    figures.save(figure, out / "activations.png")
+    write_keeping_earlier(
+        out, {"activations.csv": folder.spreadsheet_csv(ranking), "activations.png": figures.as_png(figure)}
+    )
     is_right = forest.oob_decision_function_.argmax(1) == is_first
     return 50 * float(is_right[is_first].mean() + is_right[~is_first].mean())

@@ -1,8 +1,8 @@
 """The report's pictures, each from the finished runs of one data set."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -14,7 +14,6 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 
 from avalanche_nice.experiments.running.folder import Record, results_table
 from avalanche_nice.experiments.terminal import printable
-from avalanche_nice.training.files import atomic_path
 
 STYLE: dict[Any, Any] = {
     # A name with dollar signs is text, not a formula.
@@ -48,9 +47,10 @@ def drawing(width: float = 6.4, height: float = 3.6) -> Iterator[Figure]:
         yield Figure((width, height), layout="constrained")
 
 
-def save(figure: Figure, path: Path) -> None:
-    with matplotlib.rc_context(STYLE), atomic_path(path) as draft:
-        figure.savefig(draft, format="png")
+def as_png(figure: Figure) -> bytes:
+    with matplotlib.rc_context(STYLE), io.BytesIO() as picture:
+        figure.savefig(picture, format="png")
+        return picture.getvalue()
 
 
 def line_style(method: str, methods: Sequence[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +15,7 @@ from avalanche_nice.experiments.reporting.caveats import caveats, model_of
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.folder import Record
 from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.training.files import write_file
 
 _TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
 _NOTE = "Mean ± sample standard deviation over seeds."
@@ -47,8 +49,9 @@ def write_report(out: Path) -> str:
         cautions = [printable(f"Note: {each}") for each in caveats(records, stored)]
         page = [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)]
         text = []
-        for stale in out.glob("figures/[0-9]*_*.png"):
-            stale.unlink()
+        for stale in out.glob("figures/*.png"):
+            if re.fullmatch(r"\d+_(episodes|memory|time|neurons)", stale.stem):
+                stale.unlink()
         for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
             own = list(group)
             overview = tables.overview(own)
@@ -64,9 +67,9 @@ def write_report(out: Path) -> str:
             markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
             latex.append(f"% {title}\n{tables.as_latex(table)}")
             page += [f"<h2>{title}</h2>", tables.as_html(table)] if len(text) > 1 or has_paper else []
-        folder.write_text(out / "tables.md", "\n\n".join(markdown) + "\n")
-        folder.write_text(out / "tables.tex", "\n\n".join(latex) + "\n")
-        folder.write_text(out / "report.html", _PAGE.format("\n".join(page)))
+        write_file(out / "tables.md", "\n\n".join(markdown) + "\n")
+        write_file(out / "tables.tex", "\n\n".join(latex) + "\n")
+        write_file(out / "report.html", _PAGE.format("\n".join(page)))
     return "\n\n".join([*text, *cautions])
 
 
@@ -80,8 +83,8 @@ def _figures(records: list[Record]) -> Iterator[tuple[str, str, Figure]]:
 
 
 def _embedded(figure: Figure, caption: str, path: Path) -> str:
-    figures.save(figure, path)
-    picture, caption = path.read_bytes(), html.escape(caption)
+    picture, caption = figures.as_png(figure), html.escape(caption)
+    write_file(path, picture)
     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
     image = f'<img alt="{caption}" width="{figure.get_figwidth() * 90:.0f}" src="{source}">'
     return f"<figure><figcaption>{caption}</figcaption>{image}</figure>"

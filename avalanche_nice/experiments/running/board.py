@@ -8,6 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from avalanche_nice.experiments.config.plan import Run
+from avalanche_nice.training.files import check_writable
 
 _MEASURES = ("accuracy", "forgetting", "memory_bytes", "train_seconds", "eval_seconds")
 
@@ -17,6 +18,8 @@ class Board(SummaryWriter):
 
     def __init__(self, folder: Path, run: Run) -> None:
         shutil.rmtree(folder, ignore_errors=True)
+        # TensorBoard writes in a thread, where an error ends in a traceback.
+        check_writable(folder)
         super().__init__(str(folder))
         self.n_logged = 0
         settings = run.model_dump(include={"dataset", "method", "budget", "seed"}) | {"model": run.model.name}
@@ -31,6 +34,7 @@ class Board(SummaryWriter):
             self._get_file_writer().add_summary(summary)
 
     def log(self, history: list[dict[str, Any]]) -> None:
+        check_writable(Path(self.log_dir))
         for scores in history[self.n_logged :]:
             by_episode = scores["accuracy_by_episode"]
             # The HParams tab shows the first metrics of the alphabet.

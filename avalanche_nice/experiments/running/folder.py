@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from filelock import FileLock
 
-from avalanche_nice.training.files import atomic_path
+from avalanche_nice.training.files import check_writable, write_file
 
 if TYPE_CHECKING:
     from avalanche_nice.experiments.config.plan import Run
 
 FORMAT_VERSION = 1
 REQUEST, RESULT, ERROR, CHECKPOINT = "run.json", "result.json", "error.txt", "checkpoint.pt"
+_REPORT_FILES = ("results.csv", "report.html", "tables.md", "tables.tex", "figures/[0-9]*_*.png")
 COLUMNS = [
     *("dataset", "method", "budget", "seed", "accuracy", "forgetting", "memory_bytes"),
     *("train_seconds", "eval_seconds", "mem_size", "context_accuracy", "accuracy_given_episode", "run"),
@@ -31,6 +32,16 @@ def run_folder(out: Path, run: "Run") -> Path:
     return out / "runs" / run.name
 
 
+def check_usable(out: Path) -> None:
+    """Refuse a folder that cannot be written, or in which the report would replace someone's own files."""
+    if not _has_runs(out) and (foreign := [path for name in _REPORT_FILES for path in out.glob(name)]):
+        raise FileExistsError(
+            f"{foreign[0]} would be overwritten, and no runs there could bring it back; move it, or give "
+            "--out another folder."
+        )
+    check_writable(out)
+
+
 def request(out: Path, run: "Run") -> None:
     """Note that the run is wanted now. Tables show the settings that were asked for last."""
     keys = {"data_key": run.data_key, "settings_key": run.settings_key, "requested_at": time.time()}
@@ -38,12 +49,7 @@ def request(out: Path, run: "Run") -> None:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1))
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
+    write_file(path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1))
 
 
 def read_record(folder: Path) -> Record:
@@ -69,12 +75,13 @@ def current(records: list[Record]) -> list[Record]:
 @contextmanager
 def updating(out: Path) -> Iterator[list[Record]]:
     """Rewrite results.csv, and give all records to whatever else is to be written under the same lock."""
-    if not any(out.glob(f"runs/*/{REQUEST}")):
+    if not _has_runs(out):
         raise FileNotFoundError(f"{out} holds no runs; give the --out folder of a comparison.")
+    check_writable(out)
     # Of two sweeps that end together, the one that writes last has also read last.
     with FileLock(out / ".lock"):
         records = [read_record(path.parent) for path in out.glob(f"runs/*/{REQUEST}")]
-        write_text(out / "results.csv", spreadsheet_csv(results_table(current(records))))
+        write_file(out / "results.csv", spreadsheet_csv(results_table(current(records))))
         yield records
 
 
@@ -126,6 +133,10 @@ def spreadsheet_csv(table: pd.DataFrame, header: bool = True) -> str:
     return table.assign(**texts).to_csv(
         index=False, header=header, lineterminator="\n", float_format=lambda value: f"{round(value, 4):.12g}"
     )
+
+
+def _has_runs(out: Path) -> bool:
+    return any(out.glob(f"runs/*/{REQUEST}"))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import platform
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from avalanche.core import BasePlugin
+from avalanche.training.templates import SupervisedTemplate
 from tqdm import tqdm
 
 from avalanche_nice.experiments.config.methods import STRATEGIES
@@ -19,6 +21,7 @@ from avalanche_nice.experiments.stream import Stream
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint
 from avalanche_nice.strategies.metrics import average_forgetting
+from avalanche_nice.training.files import check_writable
 
 # What is known after one episode: plain values, since checkpoints and result files hold them.
 Scores = dict[str, Any]
@@ -26,7 +29,7 @@ Scores = dict[str, Any]
 _PACKAGES = ("avalanche_nice", "avalanche", "torch", "numpy", "sklearn")
 
 
-def start(run: Run, stream: Stream, device: str, plugins: tuple[Any, ...] = ()) -> Any:
+def start(run: Run, stream: Stream, device: str, plugins: Sequence[BasePlugin] = ()) -> SupervisedTemplate:
     """The untrained strategy. For one seed, every method starts from the same weights."""
     random.seed(run.seed)
     np.random.seed(run.seed)
@@ -60,6 +63,8 @@ def perform(
         history = (
             load_checkpoint(strategy, checkpoint)["history"] if checkpoint and checkpoint.exists() else []
         )
+        if checkpoint:
+            check_writable(checkpoint.parent, sum(each.nbytes for each in strategy.model.parameters()))
         bar.update(len(history) * run.training.epochs)
         for index in range(len(history), len(episodes)):
             seen = stream.episodes if is_joint else stream.episodes[: index + 1]
@@ -89,7 +94,9 @@ def perform(
     }
 
 
-def _scores(strategy: Any, scoreboard: Scoreboard, seen: list[list[int]], earlier: list[Scores]) -> Scores:
+def _scores(
+    strategy: SupervisedTemplate, scoreboard: Scoreboard, seen: list[list[int]], earlier: list[Scores]
+) -> Scores:
     row = [scoreboard.accuracy(classes) for classes in seen]
     matrix = [*(scores["accuracy_by_episode"] for scores in earlier), row]
     published = strategy.evaluator.get_last_metrics()

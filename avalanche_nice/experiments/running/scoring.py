@@ -1,10 +1,12 @@
 """Plugins that watch a run: its test accuracy, its first episode during training, and its progress."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from avalanche.benchmarks import CLExperience
 from avalanche.core import SupervisedPlugin
+from avalanche.training.templates import SupervisedTemplate
 from tqdm import tqdm
 
 from avalanche_nice.experiments.config.plan import Trace
@@ -15,13 +17,15 @@ from avalanche_nice.training.randomness import preserved_randomness
 class Scoreboard(SupervisedPlugin):
     """Counts the right answers of an evaluation, by class."""
 
-    def evaluate(self, strategy: Any, experiences: Any) -> None:
+    def evaluate(
+        self, strategy: SupervisedTemplate, experiences: CLExperience | Iterable[CLExperience]
+    ) -> None:
         self.right: Counter[int] = Counter()
         self.asked: Counter[int] = Counter()
         with preserved_randomness():
             strategy.eval(experiences)
 
-    def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
+    def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # An outside strategy may diverge without a word, and NaN scores would pass for chance.
         if strategy.mb_output.isnan().any():
             raise NonFiniteError("Training diverged: the model's outputs are NaN. Lower the learning rate.")
@@ -36,25 +40,25 @@ class Scoreboard(SupervisedPlugin):
 class Tracer(SupervisedPlugin):
     """Scores one experience between the updates of an episode's first epochs, and after every epoch."""
 
-    def __init__(self, trace: Trace, scoreboard: Scoreboard, experience: Any) -> None:
+    def __init__(self, trace: Trace, scoreboard: Scoreboard, experience: CLExperience) -> None:
         super().__init__()
         self.trace, self.scoreboard, self.experience = trace, scoreboard, experience
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # The current episode's (epoch, update, accuracy), counted from 1.
         self.points: list[tuple[int, int, float]] = []
         self.updates = 0
 
-    def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.updates += 1
         if strategy.clock.train_exp_epochs < self.trace.epochs and self.updates % self.trace.every == 0:
             self._score(strategy)
 
-    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if not self.points or self.points[-1][1] != self.updates:
             self._score(strategy)
 
-    def _score(self, strategy: Any) -> None:
+    def _score(self, strategy: SupervisedTemplate) -> None:
         self.scoreboard.evaluate(strategy, self.experience)
         self.points.append((strategy.clock.train_exp_epochs + 1, self.updates, self.scoreboard.accuracy()))
 
@@ -64,5 +68,5 @@ class EpochBar(SupervisedPlugin):
         super().__init__()
         self.bar = bar
 
-    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.bar.update()

@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,46 +17,44 @@ from avalanche_nice.experiments.config.plan import Run
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.board import Board
 from avalanche_nice.experiments.running.learning import perform
-from avalanche_nice.experiments.running.workers import Outcome, in_workers, on_cluster
+from avalanche_nice.experiments.running.workers import Outcome, in_workers
 from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.training.devices import check_device
+from avalanche_nice.training.files import WriteError, write_file
 
 
 @dataclass(frozen=True)
 class Execution:
     """`cluster` is submitit's "slurm" or "local", and `resources` are its parameters."""
 
-    device: str = "cpu"
+    devices: Sequence[str] = ("cpu",)
     jobs: int = 1
     threads: int | None = None
     cluster: str | None = None
     resources: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def device(self) -> str:
+        return self.devices[0]
 
-def choose_device(name: str, must_be_here: bool = True) -> str:
-    if name == "auto":
-        return "cuda" if torch.cuda.device_count() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"Unknown device {name!r}; use auto, cpu, cuda or cuda:N.") from error
-    if must_be_here and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPU(s).")
-    return name
-
-
-def worker_devices(device: str, jobs: int, n_gpus: int) -> list[str]:
-    return [f"cuda:{worker % n_gpus}" if device == "cuda" else device for worker in range(jobs)]
+    def devices_in_turn(self, count: int) -> list[str]:
+        return [self.devices[index % len(self.devices)] for index in range(count)]
 
 
 def sweep(runs: Sequence[Run], out: Path, execution: Execution) -> list[folder.Record]:
     """The record of each run, with "history" if it finished and "error" if it failed."""
+    folder.check_usable(out)
     for run in runs:
         folder.request(out, run)
     missing = [run for run in runs if not (folder.run_folder(out, run) / folder.RESULT).exists()]
     if len(missing) < len(runs):
         print(f"{len(runs) - len(missing)} of {len(runs)} runs are already done.", file=sys.stderr)
-    with tqdm(total=len(missing), unit="run", leave=False, disable=None) as bar:
-        for run, crash in _outcomes(missing, out, execution) if missing else ():
+    # Closing stops the workers and jobs at once if this loop fails.
+    outcomes = closing(_outcomes(missing, out, execution))
+    with outcomes as ended, tqdm(total=len(missing), unit="run", leave=False, disable=None) as bar:
+        for run, crash in ended if missing else ():
+            if isinstance(crash, WriteError):
+                raise crash
             if crash is not None:
                 _note_failure(folder.run_folder(out, run), crash)
             with folder.updating(out):
@@ -75,6 +74,8 @@ def execute(run: Run, out: Path, device: str, threads: int, show_progress: bool 
             leftover.unlink()
         try:
             torch.set_num_threads(threads)
+            # On a cluster, this is the first look at the machine.
+            check_device(device)
             if device.startswith("cuda:"):
                 torch.cuda.set_device(device)
             with threadpool_limits(threads), Board(out / "tensorboard" / run.name, run) as board:
@@ -82,17 +83,21 @@ def execute(run: Run, out: Path, device: str, threads: int, show_progress: bool 
                 board.log(result["history"])
             folder.write_json(home / folder.RESULT, result)
             (home / folder.ERROR).unlink(missing_ok=True)
+        except WriteError:
+            raise
         except Exception as error:
             _note_failure(home, error)
 
 
-def _outcomes(runs: list[Run], out: Path, execution: Execution) -> Iterator[Outcome]:
+def _outcomes(runs: list[Run], out: Path, execution: Execution) -> Generator[Outcome, None, None]:
     if execution.cluster:
+        from avalanche_nice.experiments.running.cluster import on_cluster
+
         threads = execution.threads or execution.resources.get("cpus_per_task", 1)
         resources = {"cpus_per_task": threads, "gpus_per_node": int(execution.device != "cpu")}
         if execution.jobs > 1:
             resources["slurm_array_parallelism"] = execution.jobs
-        arguments = (out.resolve(), execution.device, threads)
+        arguments = [(out.resolve(), device, threads) for device in execution.devices_in_turn(len(runs))]
         yield from on_cluster(
             execute, runs, arguments, execution.cluster, out / "cluster", resources | execution.resources
         )
@@ -104,14 +109,14 @@ def _outcomes(runs: list[Run], out: Path, execution: Execution) -> Iterator[Outc
             execute(run, out, execution.device, threads, show_progress=True)
             yield run, None
         return
-    devices = worker_devices(execution.device, min(execution.jobs, len(runs)), torch.cuda.device_count())
+    devices = execution.devices_in_turn(min(execution.jobs, len(runs)))
     yield from in_workers(execute, runs, [(out.resolve(), device, threads) for device in devices], threads)
 
 
 def _note_failure(home: Path, error: BaseException) -> None:
     cause = " ".join(str(error).split())[:500]
     cause = cause if isinstance(error, ValueError) else f"{type(error).__name__}: {cause}"
-    folder.write_text(home / folder.ERROR, f"{cause}\n\n{''.join(traceback.format_exception(error))}")
+    write_file(home / folder.ERROR, f"{cause}\n\n{''.join(traceback.format_exception(error))}")
 
 
 def _outcome_line(record: folder.Record) -> str:

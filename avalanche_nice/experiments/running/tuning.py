@@ -21,6 +21,7 @@ from avalanche_nice.experiments.config.plan import plan_runs
 from avalanche_nice.experiments.config.schema import Config, Range
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.sweep import Execution, sweep
+from avalanche_nice.training.files import write_keeping_earlier
 
 VALIDATION_FRACTION = 0.1
 MOST_GRID_POINTS = 10_000
@@ -76,9 +77,9 @@ def tune(config: Config, search: Search, out: Path, execution: Execution) -> lis
             else [*evaluate([{}]), *_evolve(space, search, evaluate)]
         )
         trials += own
-        _write_trials(trials, out / "trials.csv")
         best.append(max(own, key=lambda trial: (trial.error is None, trial.accuracy)))
         if best[-1].error is not None:
+            write_keeping_earlier(out, {"trials.csv": _as_csv(trials)})
             raise ValueError(f"Every trial of {method} failed; the first: {best[-1].error}")
         chosen = _applied(config, method, best[-1].changes)
         changed = {key.split(".")[0] for key in best[-1].changes}
@@ -86,7 +87,8 @@ def tune(config: Config, search: Search, out: Path, execution: Execution) -> lis
     # The tuned config is for the test set, however the search was scored.
     values = config.model_dump(mode="json", exclude_unset=True, exclude={"data": {"validation_fraction"}})
     values["settings"] = {method: own for method, own in settings.items() if own}
-    folder.write_text(out / "tuned.yaml", yaml.safe_dump(values, sort_keys=False, default_flow_style=None))
+    tuned = yaml.safe_dump(values, sort_keys=False, default_flow_style=None)
+    write_keeping_earlier(out, {"trials.csv": _as_csv(trials), "tuned.yaml": tuned})
     return best
 
 
@@ -189,7 +191,7 @@ def _applied(config: Config, method: str, changes: Changes) -> dict[str, Any]:
     return settings
 
 
-def _write_trials(trials: list[Trial], path: Path) -> None:
+def _as_csv(trials: list[Trial]) -> str:
     rows = [
         {
             "method": each.method,
@@ -199,4 +201,4 @@ def _write_trials(trials: list[Trial], path: Path) -> None:
         }
         for each in trials
     ]
-    folder.write_text(path, folder.spreadsheet_csv(pd.DataFrame(rows)))
+    return folder.spreadsheet_csv(pd.DataFrame(rows))

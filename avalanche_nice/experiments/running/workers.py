@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from pathlib import Path
 from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
@@ -54,39 +53,6 @@ def in_workers(
     finally:
         for pool in pools:
             pool.shutdown(kill_workers=True)
-
-
-def on_cluster(
-    function: Callable[..., None],
-    items: Sequence[Any],
-    arguments: tuple[Any, ...],
-    cluster: str,
-    log_folder: Path,
-    resources: dict[str, Any],
-) -> Iterator[Outcome]:
-    """One job array through submitit. Jobs that have not ended when the caller stops are cancelled."""
-    import submitit
-
-    # submitit reads %j and the like in its folder's name as placeholders.
-    if "%" in str(log_folder.resolve()):
-        raise ValueError(f"submitit cannot use {log_folder.resolve()}; choose an --out path without %.")
-    # A FunctionSequence that is preempted or out of time is queued again.
-    calls = [submitit.helpers.FunctionSequence() for _ in items]
-    for call, item in zip(calls, items, strict=True):
-        call.add(function, item, *arguments)
-    try:
-        executor = submitit.AutoExecutor(log_folder, cluster=cluster)
-        executor.update_parameters(**{"name": "avalanche-nice", "timeout_min": 24 * 60, **resources})
-        jobs = executor.submit_array(calls)
-    except (RuntimeError, NameError, AssertionError) as error:
-        raise ValueError(f"Cannot submit to {cluster}: {error}") from error
-    running = dict(zip(jobs, items, strict=True))
-    try:
-        for job in submitit.helpers.as_completed(jobs, poll_frequency=1):
-            yield running.pop(job), job.exception()
-    finally:
-        for job in running:
-            job.cancel(check=False)
 
 
 def _start_worker(parent: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from avalanche.benchmarks import CLExperience
 from avalanche.core import SupervisedPlugin
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -14,8 +15,11 @@ from tqdm import tqdm
 
 from avalanche_nice.experiments.config.files import load_config
 from avalanche_nice.experiments.config.plan import Run, plan_runs
+from avalanche_nice.experiments.reporting.figures import as_png
+from avalanche_nice.experiments.running.folder import spreadsheet_csv
 from avalanche_nice.experiments.running.learning import start
 from avalanche_nice.experiments.stream import ScaledRows
+from avalanche_nice.strategies.sleep import Sleep
 from avalanche_nice.training.checks import evaluating
 
 
@@ -26,6 +30,11 @@ class Finding:
     summary: pd.DataFrame
     tables: dict[str, pd.DataFrame]
     figure: Figure
+
+    def files(self) -> dict[str, str | bytes]:
+        tables = {"summary": self.summary.reset_index(), **self.tables}
+        texts = {f"{name}.csv": spreadsheet_csv(table) for name, table in tables.items()}
+        return {**texts, "figure.png": as_png(self.figure)}
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ class Study:
             yield _replicate(run, self.device, n_episodes)
 
 
-def train_with_snapshots(strategy: Any, experiences: Sequence[Any]) -> dict[str, nn.Module]:
+def train_with_snapshots(strategy: Sleep, experiences: Sequence[CLExperience]) -> dict[str, nn.Module]:
     """Train a `Sleep` strategy, and return a CPU copy of its model after each awake and sleep phase."""
     snapshots = _Snapshots()
     strategy.plugins.insert(0, snapshots)
@@ -95,7 +104,7 @@ class _Snapshots(SupervisedPlugin):
     def take(self, phase: str, model: nn.Module) -> None:
         self.models[phase] = copy.deepcopy(model).cpu()
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Sleep, **kwargs: Any) -> None:
         self.take(f"T{len(strategy.episode_classes)}", strategy.model)
 
 
