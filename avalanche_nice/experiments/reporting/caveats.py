@@ -50,12 +50,12 @@ def _missing_seeds(shown: list[Record], finished: list[Record]) -> Iterator[str]
 def _hidden_runs(shown: list[Record], ever_finished: list[Record]) -> Iterator[str]:
     """A result goes unmentioned only if a later one, for the same row, seed and data, stands in its place."""
     in_view = {(row_name(each), each["seed"], each["data_key"]) for each in shown if "history" in each}
-    versions = {_version_of(each) for each in shown if "history" in each}
+    latest = max(ever_finished, key=lambda record: record["requested_at"], default=None)
     seeds_by_cause: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for record in ever_finished:
         if (row_name(record), record["seed"], record["data_key"]) in in_view:
             continue
-        if versions and _version_of(record) not in versions:
+        if latest and _version_of(record) != _version_of(latest):
             cause = f"come from version {_version_of(record)}. To have them in the means, run them again"
         elif record["data_key"] != shown[0]["data_key"]:
             cause = "used other data or episodes. To see both, run one with --set name=NAME"
