@@ -1,1 +1,1 @@
-"""The papers' data sets and users' own data, cut into class-incremental streams."""
+"""Reading, checking, splitting and scaling data: the files of users, and the data sets of the papers."""

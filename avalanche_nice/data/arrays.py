@@ -1,18 +1,20 @@
 """Reading .npz and .npy files, never through pickle."""
 
+import re
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from avalanche_nice.data.examples import Examples, Source, chunks_of, label_names
+from avalanche_nice.data.examples import Examples, Source, chunks_of, label_names, listed
 from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.splits import TEST_WORDS, TRAIN_WORDS
 
 _INPUT_NAMES = ("x", "images", "data", "features", "inputs")
 _LABEL_NAMES = ("y", "labels", "label", "targets", "target")
@@ -20,27 +22,25 @@ _CHANNEL_COUNTS = (1, 3, 4)
 
 
 def read_npz(path: Path, settings: DataSettings, labelled: bool = True) -> Source:
-    """Arrays `x_train`, `y_train` and optionally `x_test`, `y_test`; or just `x` and `y`."""
+    """Arrays `x_train`, `y_train` and optionally `x_test`, `y_test`; or just `x` and `y`.
+
+    Without labels there is one part: the test inputs, if the file has any.
+    """
     with _explained(path), zipfile.ZipFile(path) as archive:
-        members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-        if not labelled and len(members) == 1:
-            members = {"x": archive.namelist()[0]}
-        parts = []
-        for split in ("", "train", "test"):
-            x, y = (_member(members, names, split) for names in (_INPUT_NAMES, _LABEL_NAMES))
-            if x and (y or not labelled):
-                inputs = _channels_first(_load(archive, x, settings.memory_limit), x, settings.layout)
-                labels: Any = _labels(_load(archive, y, settings.memory_limit), y) if y and labelled else []
-                if labelled and len(labels) != len(inputs):
-                    raise ValueError(f"{x} has {len(inputs)} rows and {y} has {len(labels)}")
-                parts.append(Examples(inputs, np.asarray(labels)))
-            elif labelled and (x or y):
-                raise ValueError(f"{x or y} has no matching {'labels' if x else 'inputs'} among {[*members]}")
-        if len(parts) not in (1, 2):
+        names = archive.namelist()
+        pairs = [
+            pair for words in ((*TRAIN_WORDS, ""), TEST_WORDS) if (pair := _pair(names, words, labelled))
+        ]
+        if not labelled:
+            pairs = [(names[0], None)] if len(names) == 1 else pairs[-1:]
+        if not pairs:
             raise ValueError(
-                f"it holds {[*members]}; name the arrays x and y, or x_train, y_train, x_test and y_test"
+                f"it holds {listed(names)}; name the arrays x and y, or x_train, y_train, x_test and y_test"
             )
-    return Source(*parts)
+        first, *others = [_examples(archive, x, y, path.name, settings) for x, y in pairs]
+    if unused := [name.removesuffix(".npy") for name in names if not any(name in pair for pair in pairs)]:
+        first = replace(first, notes=(f"unused arrays in {path.name}: {listed(unused)}",))
+    return Source(first, others[0] if others else None)
 
 
 def read_npy(path: Path, settings: DataSettings) -> Examples:
@@ -63,11 +63,34 @@ def _explained(path: Path) -> Iterator[None]:
         raise ValueError(f"Cannot read {path}: {cause}.") from error
 
 
-def _member(members: dict[str, str], names: tuple[str, ...], split: str) -> str | None:
-    spellings = [
-        key for name in names for key in ([f"{name}_{split}", f"{split}_{name}"] if split else [name])
-    ]
-    return next((members[key] for key in spellings if key in members), None)
+def _pair(names: list[str], split_words: tuple[str, ...], labelled: bool) -> tuple[str, str | None] | None:
+    """The inputs and labels of the first of these splits that the file has."""
+    for word in split_words:
+        x, y = (_member(names, kinds, word) for kinds in (_INPUT_NAMES, _LABEL_NAMES))
+        if labelled and bool(x) != bool(y):
+            raise ValueError(f"{x or y} has no matching {'labels' if x else 'inputs'} among {listed(names)}")
+        if x:
+            return x, y if labelled else None
+    return None
+
+
+def _member(names: list[str], kinds: tuple[str, ...], split_word: str) -> str | None:
+    by_letters = {re.sub(r"[\W_]", "", name.removesuffix(".npy").lower()): name for name in names}
+    spellings = [spelling for kind in kinds for spelling in (kind + split_word, split_word + kind)]
+    return next((by_letters[spelling] for spelling in spellings if spelling in by_letters), None)
+
+
+def _examples(
+    archive: zipfile.ZipFile, x: str, y: str | None, file_name: str, settings: DataSettings
+) -> Examples:
+    inputs = _channels_first(_load(archive, x, settings.memory_limit), x, settings.layout)
+    if y is None:
+        return Examples(inputs, np.array([]))
+    labels = _labels(_load(archive, y, settings.memory_limit), y)
+    if len(labels) != len(inputs):
+        raise ValueError(f"{x} has {len(inputs)} rows and {y} has {len(labels)}")
+    x, y = x.removesuffix(".npy"), y.removesuffix(".npy")
+    return Examples(inputs, labels, name=f"{x} of {file_name}", label_origin=f"array {y}")
 
 
 def _load(archive: zipfile.ZipFile, member: str, memory_limit: int) -> np.ndarray:
@@ -83,11 +106,12 @@ def _channels_first(inputs: np.ndarray, name: str, layout: str) -> np.ndarray:
     if inputs.dtype.kind not in "biuf" or inputs.ndim < 2 or inputs.size == 0:
         raise ValueError(f"{name} must be numbers with one row a sample, not {inputs.dtype} {inputs.shape}")
     if inputs.dtype.kind == "f":
-        finite = np.concatenate(
-            [np.isfinite(part).reshape(len(part), -1).all(1) for part in chunks_of(inputs)]
-        )
+        fits = (np.isfinite(part) & (np.abs(part) <= np.finfo(np.float32).max) for part in chunks_of(inputs))
+        finite = np.concatenate([part.reshape(len(part), -1).all(1) for part in fits])
         if not finite.all():
-            raise ValueError(f"row {finite.argmin()} of {name} (counted from 0) holds a NaN or an infinity")
+            raise ValueError(
+                f"row {finite.argmin()} of {name} (counted from 0) holds a NaN or a value beyond 3e38"
+            )
     if layout == "auto" and inputs.ndim == 3 and min(inputs.shape[1:]) >= 4:
         return inputs[:, None]
     if layout == "auto" and inputs.ndim == 4:

@@ -5,8 +5,9 @@ import json
 import re
 import tempfile
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -14,31 +15,75 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-# A table's feature columns: None for a number, or the categories of a text column.
+# A table's feature columns: None for a number, or the category of each one-hot input of a text column.
 Columns = dict[str, list[str] | None]
+ClassKey = str | Decimal
 
 _CHUNK_BYTES = 32 * 2**20
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How the files were written. Later files follow these where they leave it open. None is unknown."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    label_column: str | None = None
+    # The value of white in images of more than 8 bits.
+    white: int = 255
 
 
 @dataclass(frozen=True)
 class Examples:
-    """`inputs` has channels first, and may be mapped from disk. `labels` is empty if there are none."""
+    """`inputs` has channels first, and may be mapped from disk. `labels` is empty if there are none.
+
+    `name`, `label_origin` and `notes` are for the user: which data this is, where its labels stood, and
+    what was left unused or is new. None of them holds a path beyond the name that the user gave.
+    """
 
     inputs: np.ndarray
     labels: np.ndarray
     columns: Columns | None = None
+    conventions: Conventions = Conventions()
+    name: str = ""
+    label_origin: str = ""
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def extremes(self) -> np.ndarray:
+        """Two inputs: the lowest and the highest value at each position."""
+        return np.stack([self.inputs.min(0), self.inputs.max(0)]).astype(float)
+
+    @cached_property
+    def fingerprints(self) -> np.ndarray:
+        """One number a row, which is equal for equal inputs within one process."""
+        # Adding zero turns -0.0 into 0.0.
+        chunks = (chunk + chunk.dtype.type(0) for chunk in chunks_of(self.inputs))
+        return np.array([hash(row.tobytes()) for chunk in chunks for row in chunk])
 
 
 @dataclass(frozen=True)
 class Source:
+    """`is_standard` marks a paper's data set, which is split and scaled by the paper's protocol."""
+
     train: Examples
     test: Examples | None = None
+    is_standard: bool = False
+
+    @property
+    def parts(self) -> list[Examples]:
+        return [part for part in (self.train, self.test) if part is not None]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for part in self.parts for note in part.notes))
 
     @cached_property
     def digest(self) -> str:
         """Changes with any value or label, and not with the file's name or date."""
         digest = hashlib.sha256()
-        for part in filter(None, (self.train, self.test)):
+        for part in self.parts:
             codes, names = pd.factorize(part.labels)
             header = [part.inputs.shape, part.inputs.dtype.str, part.columns, names.tolist()]
             digest.update(json.dumps(header).encode())
@@ -58,17 +103,33 @@ def label_names(labels: Any) -> np.ndarray:
 def folded(name: str) -> str:
     """What is left of a name without its case, letter widths, spacing and closing full stop."""
     visible = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", name).split())))
+    return visible.casefold().removesuffix(".") or visible
+
+
+def class_key(name: str) -> ClassKey:
+    """Equal for names that look like one class, such as cat and Cat, or 1, 01 and 1.00."""
+    if _NUMBER.fullmatch(name):
+        return Decimal(name)
     # A and a can be two classes of letters.
-    return visible if len(visible) < 2 else visible.casefold().removesuffix(".")
+    return name if len(name) == 1 else folded(name)
 
 
-def check_no_lookalikes(names: Iterable[str]) -> None:
-    first_spelling: dict[str, str] = {}
-    for name in names:
-        if (first := first_spelling.setdefault(folded(name), name)) != name:
+def check_no_lookalikes(names: Iterable[str], settled: Sequence[str] = ()) -> None:
+    """`settled` are the classes of a trained model, which can no longer be renamed."""
+    first_spelling = {class_key(name): name for name in settled}
+    for name in in_natural_order(set(names) - set(settled)):
+        if (first := first_spelling.setdefault(class_key(name), name)) != name:
             raise ValueError(
                 f"Classes {first!r} and {name!r} look like one; spell them alike, or rename one."
             )
+
+
+def listed(items: Iterable[str], most: int = 12) -> str:
+    """Items for a message, without the middle of a long list."""
+    items = list(items)
+    if len(items) > most:
+        items[most // 2 : 1 - most // 2] = [f"... {len(items) - most + 1} more ..."]
+    return ", ".join(items)
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:

@@ -1,119 +1,163 @@
-"""Reading image files of any size and colour mode into one array."""
+"""Decoding image files of any size, depth and colour mode into one array of bytes."""
 
-import logging
+import math
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageStat
 
-from avalanche_nice.data.examples import Examples, Source, collect, label_names
-from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.examples import collect
 
 IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
 LARGEST_DEFAULT_SIDE = 64
+LARGEST_SIDE = 2048
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_FILES_PER_TASK = 64
+_MOST_FILES_PER_TASK = 64
+_MOST_BYTES_PER_TASK = 2**22
+_TASKS_AT_ONCE = 16
+_WHITES = [2**bits - 1 for bits in (8, 12, 16, 24, 32)]
+_SIDEWAYS = (5, 6, 7, 8)
+# A drawing that is lighter than this would vanish on white.
+_NEARLY_WHITE = 230
 
 
-def read_image_folder(folder: Path, settings: DataSettings, shape: Sequence[int] | None = None) -> Source:
-    """One subfolder a class, either directly or under `train` and `test` (or `val`)."""
-    children = {child.name.lower(): child for child in _visible(folder) if child.is_dir()}
-    splits = [folder]
-    if "train" in children:
-        held_out = [children[name] for name in ("test", "val", "valid", "validation") if name in children]
-        splits = [children["train"], *held_out[:1]]
-    listings = [_classes_of(split) for split in splits]
-    shape = shape or _common_shape([file for file, _ in listings[0]], settings.image_size)
-    parts = []
-    for listing in listings:
-        files, labels = zip(*listing, strict=True)
-        parts.append(Examples(read_images(files, shape, settings.memory_limit), label_names(labels)))
-    return Source(*parts)
-
-
-def image_files(folder: Path) -> list[Path]:
-    """All images under `folder`, without hidden files and files of other kinds."""
-    files = []
-    for child in _visible(folder):
-        if child.is_dir():
-            files += image_files(child)
-        elif child.suffix.lower() in IMAGE_SUFFIXES:
-            files.append(child)
-    return files
-
-
-def read_images(files: Sequence[Path], shape: Sequence[int], memory_limit: int) -> np.ndarray:
-    """The files as uint8 (count, channels, height, width)."""
-
-    def chunks() -> Iterator[np.ndarray]:
-        # A window at a time, so that decoded images do not pile up ahead of the disk.
-        window = 16 * _FILES_PER_TASK
-        with ThreadPoolExecutor() as pool:
-            for start in range(0, len(files), window):
-                starts = range(start, min(start + window, len(files)), _FILES_PER_TASK)
-                groups = [files[first : first + _FILES_PER_TASK] for first in starts]
-                yield from pool.map(partial(_decode_all, shape=shape), groups)
-
-    return collect(chunks(), memory_limit)
-
-
-def _visible(folder: Path) -> list[Path]:
-    children = (child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX")))
-    return sorted(children, key=lambda child: child.name)
-
-
-def _classes_of(folder: Path) -> list[tuple[Path, str]]:
-    listing = []
-    for child in _visible(folder):
-        files = image_files(child) if child.is_dir() else []
-        listing += [(file, child.name) for file in files]
-        if not files and (child.is_dir() or child.suffix.lower() in IMAGE_SUFFIXES):
-            logging.getLogger(__name__).warning("Skipped %s: it is not a folder of images.", child)
-    if not listing:
-        raise ValueError(f"{folder} has no class folders with images; lay it out as {folder}/CLASS/1.png.")
-    return listing
-
-
-def _common_shape(files: Sequence[Path], size: int | tuple[int, int] | None) -> tuple[int, ...]:
-    headers = []
+def common_form(files: Sequence[Path], size: int | tuple[int, int] | None) -> tuple[tuple[int, ...], int]:
+    """A shape (channels, height, width) that suits these files, and their value of white."""
+    headers, white = [], _WHITES[0]
     for file in files:
         with _opened(file) as image:
-            headers.append((Image.getmodebase(image.mode) != "L", image.height, image.width))
+            if (values := _deep_values(image, file)) is not None:
+                white = max(white, _white_of(values))
+            headers.append(
+                (_is_colour(image), *(_upright_sides(image) if values is None else values.shape[:2]))
+            )
     is_colour, heights, widths = np.array(headers).T
     if size is None:
         sides = np.median([heights, widths], axis=1)
         sides *= min(1, LARGEST_DEFAULT_SIDE / sides.max())
         size = (max(1, round(sides[0])), max(1, round(sides[1])))
-    return (3 if is_colour.any() else 1, *((size, size) if isinstance(size, int) else size))
+    height, width = (size, size) if isinstance(size, int) else size
+    if height * width > LARGEST_SIDE**2:
+        raise ValueError(f"data.image_size={size} is too large to train on; use at most {LARGEST_SIDE}.")
+    return (3 if is_colour.any() else 1, height, width), white
 
 
-def _decode_all(files: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
-    return np.stack([_decode(file, shape) for file in files])
+def count_colour(files: Sequence[Path]) -> int:
+    count = 0
+    for file in files:
+        with _opened(file) as image:
+            count += _is_colour(image)
+    return count
 
 
-def _decode(file: Path, shape: Sequence[int]) -> np.ndarray:
+def read_images(
+    files: Sequence[Path], shape: Sequence[int], memory_limit: int, white: int = 255
+) -> np.ndarray:
+    """The files as uint8 (count, channels, height, width). `white` is for images of more than 8 bits."""
+    needed, folder = len(files) * math.prod(shape), tempfile.gettempdir()
+    if needed > memory_limit and needed > shutil.disk_usage(folder).free:
+        raise ValueError(
+            f"{len(files)} images of {shape[1]} x {shape[2]} take {needed / 2**30:.1f} GiB, more than is "
+            f"free in {folder}. Lower data.image_size, or point TMPDIR at a larger disk."
+        )
+    per_task = max(1, min(_MOST_FILES_PER_TASK, _MOST_BYTES_PER_TASK // math.prod(shape)))
+    tasks = [files[start : start + per_task] for start in range(0, len(files), per_task)]
+
+    def chunks() -> Iterator[np.ndarray]:
+        # A few tasks at a time, so that decoded images do not pile up ahead of the disk.
+        with ThreadPoolExecutor() as pool:
+            for start in range(0, len(tasks), _TASKS_AT_ONCE):
+                decode = partial(_decode_all, shape=shape, white=white)
+                yield from pool.map(decode, tasks[start : start + _TASKS_AT_ONCE])
+
+    return collect(chunks(), memory_limit)
+
+
+def _upright_sides(image: Image.Image) -> tuple[int, int]:
+    # Pillow gives the size of a TIFF as it stands upright.
+    is_sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+    return (image.width, image.height) if is_sideways else (image.height, image.width)
+
+
+def _is_colour(image: Image.Image) -> bool:
+    return Image.getmodebase(image.mode) != "L"
+
+
+def _decode_all(files: Sequence[Path], shape: Sequence[int], white: int) -> np.ndarray:
+    return np.stack([_decode(file, shape, white) for file in files])
+
+
+def _decode(file: Path, shape: Sequence[int], white: int) -> np.ndarray:
     channels, height, width = shape
     with _opened(file) as image:
         # JPEG can decode straight to a fraction of its size.
         image.draft(None, (2 * max(height, width),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range; save the images as an .npz")
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if (values := _deep_values(image, file)) is None:
+            ImageOps.exif_transpose(image, in_place=True)
+        else:
+            image = _as_bytes(values, max(white, _white_of(values)))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = _on_a_background(image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB").resize(
             (width, height), Image.Resampling.BILINEAR
         )
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _as_bytes(values: np.ndarray, white: int) -> Image.Image:
+    # An opaque alpha channel may lie above the colours' white.
+    return Image.fromarray((values * 256 // (white + 1)).clip(max=255).astype(np.uint8))
+
+
+def _on_a_background(image: Image.Image) -> Image.Image:
+    visible = ImageStat.Stat(image.convert("L"), mask=image.getchannel("A").point(lambda alpha: alpha // 32))
+    is_light = visible.count[0] > 0 and visible.mean[0] > _NEARLY_WHITE
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
+
+
+def _deep_values(image: Image.Image, file: Path) -> np.ndarray | None:
+    """The upright pixels of a newly opened image, if it has more than 8 bits a channel."""
+    if image.mode in ("RGB", "RGBA") and (tiles := _low_byte_tiles(image)):
+        # Pillow keeps only the high bytes of 16-bit colour. In the other byte order it keeps the low ones.
+        with Image.open(file, formats=[str(image.format)]) as again:
+            again.tile = tiles
+            high, low = (np.asarray(ImageOps.exif_transpose(each), np.int64) for each in (image, again))
+        return high * 256 + low
+    if image.mode[0] not in "IF":
+        return None
+    values = np.asarray(ImageOps.exif_transpose(image))
+    if not ((values >= 0) & (values < 2**32)).all():
+        raise ValueError("its pixels are negative or not finite, so they have no black and white")
+    return (values * 255 + 0.5 if image.mode == "F" and values.max() <= 1 else values).astype(np.int64)
+
+
+def _low_byte_tiles(image: Any) -> list[Any]:
+    """Pillow's decoding instructions with the byte order swapped, or none if the image is not 16-bit."""
+    swapped = []
+    for tile in getattr(image, "tile", None) or ():
+        raw_mode, *others = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if not (match := re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(raw_mode))):
+            return []
+        raw_mode = match[1] + ("L" if match[2] == "B" else "B")
+        swapped.append(tile._replace(args=(raw_mode, *others) if others else raw_mode))
+    return swapped
+
+
+def _white_of(values: np.ndarray) -> int:
+    """Files seldom say how many of their bits are in use, so this takes the fewest that hold the colours."""
+    brightest = np.atleast_3d(values)[..., :3].max()
+    return next(white for white in _WHITES if brightest <= white)
 
 
 @contextmanager

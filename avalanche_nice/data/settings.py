@@ -1,12 +1,30 @@
 """The `data` section of a config."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveFloat, PositiveInt, Tag
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+)
 
 # Where the data lies and how it is held change no result.
 LOCATION_KEYS = {"source", "test", "root", "memory_limit_mb"}
 
+
+def _not_boolean(name: Any) -> Any:
+    if isinstance(name, bool):
+        raise ValueError("YAML reads yes, no, on, off, true and false as booleans; put the name in quotes")
+    return name
+
+
+ColumnName = Annotated[str, BeforeValidator(_not_boolean)]
 Episodes = Annotated[
     Annotated[PositiveInt, Tag("count")]
     | Annotated[list[Annotated[list[str], Field(min_length=1)]], Field(min_length=1), Tag("lists")],
@@ -34,11 +52,22 @@ class DataSettings(BaseModel):
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
-    label_column: str | None = None
-    ignore_columns: list[str] = []
+    label_column: ColumnName | None = None
+    ignore_columns: list[ColumnName] = []
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8-sig"
+    # It lifts a refusal for one command and changes no result, so it is never stored.
+    check_range: bool = Field(True, exclude=True)
+
+    def without_paths(self) -> "DataSettings":
+        """For a file that goes to other people: the data's names, and not where it lay."""
+        options = {
+            key: Path(value).name if key == "weights" and value else value
+            for key, value in self.options.items()
+        }
+        names = {"source": Path(self.source).name, "test": self.test and Path(self.test).name}
+        return self.model_copy(update=names | {"root": None, "options": options})
 
     @property
     def memory_limit(self) -> int:

@@ -14,3 +14,8 @@ def tidy_warnings() -> None:
 def printable(text: object) -> str:
     """One line, without control characters that a terminal would obey."""
     return "".join(character if character.isprintable() else " " for character in str(text))
+
+
+def show(lines: list[str]) -> None:
+    """A paragraph that appears at once, before the slow work that follows it."""
+    print(*map(printable, lines), "", sep="\n", flush=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks.utils.classification_dataset import _as_taskaware_supervised_classification_dataset
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
 from avalanche.training.supervised.icarl import _ICaRLPlugin
@@ -92,3 +93,12 @@ def _trace(origin: Origin, group: str) -> Iterator[Origin]:
         held = (inner >= start) & (inner < start + len(part))
         yield from _trace(Origin(part, origin.rows[held], inner[held] - start, transforms), group)
         start += len(part)
+
+
+def as_benchmark_dataset(dataset: Any, transform_group: str) -> Any:
+    """A dataset with `targets`, wrapped as `nc_benchmark` does before it builds its scenario."""
+    return _as_taskaware_supervised_classification_dataset(
+        dataset,
+        transform_groups={"train": (None, None), "eval": (None, None)},
+        initial_transform_group=transform_group,
+    )

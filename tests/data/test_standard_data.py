@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from torchvision import datasets
 
-from avalanche_nice.data import standard
+from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.data.sources import load_source
 from avalanche_nice.experiments.config.files import load_config
 from avalanche_nice.experiments.stream import make_stream
@@ -17,7 +17,7 @@ def offline(monkeypatch):
     def refuse(*arguments, **keywords):
         raise RuntimeError("offline")
 
-    for module in (standard, datasets.mnist, datasets.cifar):
+    for module in (datasets.utils, datasets.mnist, datasets.cifar):
         monkeypatch.setattr(module, "download_and_extract_archive", refuse)
 
 
@@ -51,6 +51,16 @@ def test_the_grey_benchmarks_pair_consecutive_classes(tmp_path, name, prefixes, 
     # EMNIST's first letter has pixels of 1 here. Digits 0 to 9 have mean 4.5 and variance 8.25.
     assert (x.shape, y) == ((1, 28, 28), 0)
     assert x.mean().item() == pytest.approx(1 / 255 if name == "emnist" else -4.5 / 8.25**0.5)
+
+
+def test_emnist_letters_stand_upright(tmp_path):
+    stored = np.zeros((1, 28, 28), np.uint8)
+    stored[0, 14] = 255  # An I, which the files hold lying down.
+    for part in ("train", "test"):
+        write_idx(tmp_path / f"EMNIST/raw/emnist-letters-{part}-labels-idx1-ubyte", np.array([9], np.uint8))
+        write_idx(tmp_path / f"EMNIST/raw/emnist-letters-{part}-images-idx3-ubyte", stored)
+    for part in load_source(DataSettings(source="emnist", root=str(tmp_path))).parts:
+        assert part.inputs[0, 0, :, 14].all()
 
 
 @pytest.mark.parametrize(("name", "classes", "episodes"), [("cifar10", 10, 5), ("cifar100", 100, 10)])

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from avalanche_nice.data.examples import Examples, Source, label_names
 from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.summary import DataSummary
+from avalanche_nice.experiments.config.plain_yaml import parse_yaml
 from avalanche_nice.experiments.stream import make_stream
 from avalanche_nice.strategies.datasets import bulk_reader
 from avalanche_nice.training.samples import Samples
@@ -51,9 +53,64 @@ def test_validation_scores_come_from_training_rows_that_are_not_trained_on():
     assert (len(scored), trained | scored, trained & scored) == (10, set(range(40)), set())
 
 
-def test_scaling_is_measured_on_training_rows_alone():
-    stream = stream_of([0, 1] * 2, numbered([0, 1], first=1000), normalize="standard")
-    assert (stream.scaling.offset.item(), stream.scaling.scale.item()) == pytest.approx((1.5, 1.25**0.5))
+@pytest.mark.parametrize(
+    ("is_standard", "joint", "mean", "variance"),
+    [(False, False, 1, 1), (False, True, 1.5, 1.25), (True, False, 1.5, 1.25)],
+)
+def test_scaling_is_measured_on_what_may_be_known_before_training(is_standard, joint, mean, variance):
+    source = Source(numbered([0, 1] * 2), numbered([0, 1], first=1000), is_standard)
+    scaling = make_stream(source, DataSettings(source=""), 0, joint).scaling
+    assert (scaling.offset.item(), scaling.scale.item()) == pytest.approx((mean, variance**0.5))
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999))
+def test_later_episodes_change_no_earlier_input_and_equal_inputs_stay_on_one_side(seed):
+    generator = np.random.default_rng(seed)
+    labels = generator.permutation(np.arange(120) % 6)
+    inputs = (generator.integers(0, 40, (120, 1)) * np.where(labels > 3, 100, 1)[:, None]).astype(np.float32)
+
+    def stream_up_to(n_classes):
+        examples = Examples(inputs[labels < n_classes], label_names(labels[labels < n_classes]))
+        return make_stream(Source(examples), DataSettings(source="", episodes=n_classes // 2), 0)
+
+    short, long = stream_up_to(4), stream_up_to(6)
+    for few, many in ((short.train, long.train), (short.test, long.test)):
+        x, y = many.read_batch(torch.arange(len(many)))
+        assert torch.equal(x[y < 4], few.read_batch(torch.arange(len(few)))[0])
+    assert not set(inputs[long.train.rows, 0]) & set(inputs[long.test.rows, 0])
+
+
+def test_a_class_without_test_samples_is_left_out_of_the_score():
+    benchmark = stream_of([0, 1, 2, 3] * 2, numbered([0, 2, 3])).benchmark()
+    assert [list(each.dataset.targets) for each in benchmark.test_stream] == [[0], [2, 3]]
+
+
+def test_a_value_that_no_model_could_compute_with_is_refused():
+    examples = Examples(
+        np.array([[1], [2], [3], [1e30]], np.float32), label_names([0, 0, 1, 1]), name="a.csv"
+    )
+    with pytest.raises(ValueError, match=r"Sample 4 of a\.csv holds 1e\+30"):
+        make_stream(Source(examples, examples), DataSettings(source=""), 0)
+
+
+def test_the_summary_counts_what_is_used_left_out_and_repeated():
+    source = Source(numbered(["a", "b", "c"] * 3), numbered(["a", "a", "b", "c"], first=7))
+    split = make_stream(source, DataSettings(source="", episodes=[["b"], ["a"]]), 0).split
+    summary = DataSummary.of(source, split)
+    assert summary.classes == {"b": (3, 1), "a": (3, 2)}
+    assert [note.split(": ")[-1] for note in summary.notes] == [
+        "3, with all of c",
+        "1, with all of c",
+        "1 of the given test inputs are also training inputs",
+    ]
+
+
+def test_episodes_may_name_classes_that_yaml_would_read_otherwise():
+    episodes = parse_yaml("[[yes, no], [true, null, 1.10, 7]]", "episodes")
+    stream = stream_of(["yes", "no", "True", "null", "1.10", "07"] * 2, episodes=episodes)
+    assert names_of(stream) == [["yes", "no"], ["True", "null", "1.10", "07"]]
+    assert parse_yaml("flag: [yes, no]", "search") == {"flag": [True, False]}
 
 
 def test_episodes_are_a_count_or_lists_of_names():
@@ -93,6 +150,8 @@ def test_strategies_read_an_experience_in_bulk_and_get_its_items():
     [
         ([0, 0, 1], {}, "Class '1' has a single sample"),
         (["cat", "Cat", "a", "A"] * 2, {}, "'Cat' and 'cat' look like one"),
+        (["1", "01", "2"] * 2, {}, "'01' and '1' look like one"),
+        (["1", "2"] * 2, {"test": numbered(["1.00", "2"])}, "'1' and '1.00' look like one"),
         ([0, 1] * 2, {"episodes": 3}, "cannot fill 3 episodes"),
         ([0, 1] * 2, {"episodes": [[0], [2]]}, "'2' is not among 0, 1"),
         ([0, 1] * 2, {"episodes": [[0], [0, 1]]}, "'0' is listed twice"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from avalanche_nice.data.standard import READERS
+from avalanche_nice.data.standard.readers import READERS
 from avalanche_nice.experiments.config.plain_yaml import MOST_BYTES, parse_yaml
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 

@@ -17,7 +17,7 @@ _NUMBERS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """1e-3 is a number; 010, 1:30 and dates are text; a repeated key is an error."""
+    """1e-3 is a number; 010, 1:30, dates and [[yes, no]] are text; a repeated key is an error."""
 
     depth = 0
 
@@ -27,6 +27,15 @@ class _Loader(yaml.SafeLoader):
             raise ValueError(f"it is nested more than {MOST_DEPTH} levels deep")
         node = super().compose_node(parent, index)
         self.depth -= 1
+        return node
+
+    def compose_sequence_node(self, anchor: Any) -> Any:
+        node = super().compose_sequence_node(anchor)
+        # Lists of lists hold class names or layer widths, and never a flag.
+        for inner in node.value:
+            for item in inner.value if isinstance(inner, yaml.SequenceNode) else ():
+                if item.tag in (_TAG + "bool", _TAG + "null"):
+                    item.tag = _TAG + "str"
         return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:

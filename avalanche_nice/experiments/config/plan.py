@@ -18,12 +18,14 @@ from torch import nn
 from avalanche_nice.data.examples import Source
 from avalanche_nice.data.settings import LOCATION_KEYS, DataSettings
 from avalanche_nice.data.sources import load_source
-from avalanche_nice.data.standard import GENERATED
+from avalanche_nice.data.standard.readers import GENERATED
+from avalanche_nice.data.summary import DataSummary
 from avalanche_nice.experiments.config.budgets import memory_keywords
 from avalanche_nice.experiments.config.methods import STRATEGIES, build_strategy, keywords_of, method_settings
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion
 from avalanche_nice.experiments.published import has_papers_form
 from avalanche_nice.experiments.stream import Stream, make_stream
+from avalanche_nice.experiments.terminal import show
 from avalanche_nice.models.recipe import ModelRecipe, find
 from avalanche_nice.training.checks import check_labels, count_outputs
 
@@ -56,6 +58,7 @@ class Run(BaseModel):
     device_type: str
     paper: str | None
     trace: Trace | None = None
+    data_summary: DataSummary | None = None
 
     @property
     def data_key(self) -> str:
@@ -65,7 +68,7 @@ class Run(BaseModel):
     @property
     def settings_key(self) -> str:
         """Equal for runs that differ in their seed alone."""
-        return _digest([self.model_dump(exclude={"seed", "data", "paper"}), self.data_key])
+        return _digest([self.model_dump(exclude={"seed", "data", "data_summary", "paper"}), self.data_key])
 
     @property
     def name(self) -> str:
@@ -78,7 +81,7 @@ class Run(BaseModel):
         source = _last_loaded.get(self.data_digest or "") or _load(self.data, self.seed)
         if self.data_digest not in (None, source.digest):
             raise ValueError(f"{self.data.source} changed after the sweep began; run the command again.")
-        return make_stream(source, self.data, self.seed)
+        return make_stream(source, self.data, self.seed, joint=self.strategy == "joint")
 
     def build(
         self, model: nn.Module, device: str = "cpu", plugins: Sequence[BasePlugin] = ()
@@ -86,7 +89,7 @@ class Run(BaseModel):
         return build_strategy(self.strategy, self.training, self.keywords, model, device, plugins)
 
 
-def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
+def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> list[Run]:
     """One run for each method, budget and seed. What can be checked without training is checked here."""
     for method, own in config.settings.items():
         if method not in STRATEGIES and ":" not in method and "based_on" not in own:
@@ -95,6 +98,9 @@ def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
     settings = {method: method_settings(config, method) for method in config.methods}
     source = _load(config.data, config.seeds[0])
     stream = make_stream(source, config.data, config.seeds[0])
+    summary = None if source.is_standard else DataSummary.of(source, stream.split)
+    if summary and show_data:
+        show(summary.lines())
     recipe = config.model.resolved(stream.input_format.shape, len(stream.class_names))
     model = recipe.build(stream.input_format.shape)
     check_labels(range(len(stream.class_names)), count_outputs(model, stream.example))
@@ -104,6 +110,7 @@ def plan_runs(config: Config, device: str = "cpu") -> list[Run]:
         "dataset": (config.name or Path(config.data.source).stem) + "-validation" * is_validation,
         "model": recipe,
         "data": config.data,
+        "data_summary": summary,
         "data_digest": None if config.data.source in GENERATED else source.digest,
         "device_type": torch.device(device).type,
         "paper": config.paper if matches_paper and not is_validation else None,

@@ -1,14 +1,17 @@
 """Teaching a saved run new classes, without its old data."""
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from avalanche_nice.data.examples import Examples, check_no_lookalikes, in_natural_order
+from avalanche_nice.data.examples import Examples
 from avalanche_nice.data.sources import load_source
+from avalanche_nice.data.splits import split_new_data
+from avalanche_nice.data.summary import DataSummary
 from avalanche_nice.experiments.running.saved import SavedRun
-from avalanche_nice.experiments.stream import ScaledRows, Stream, plan_episodes
+from avalanche_nice.experiments.stream import ScaledRows, Stream
+from avalanche_nice.experiments.terminal import show
 from avalanche_nice.nice.growth import SPARE_SHARE
 from avalanche_nice.strategies.nice import NICE
 from avalanche_nice.training.checks import count_outputs
@@ -26,28 +29,28 @@ def learn(saved: SavedRun, new_data: Path, test_data: Path | None = None) -> pd.
             "episodes": saved.run.data.episodes or 1,
         }
     )
-    source = load_source(settings, like=saved.input_format)
-    episodes = plan_episodes(in_natural_order(set(source.train.labels)), settings, saved.run.seed)
-    taught, old = [name for classes in episodes for name in classes], saved.class_names
+    old = saved.class_names
+    source = load_source(settings, like=saved.input_format, learned=old)
+    split = split_new_data(source, settings, saved.run.seed, old)
+    for part in source.parts:
+        saved.scaling.check(part, part.name)
+    summary, taught = DataSummary.of(source, split), split.class_names
+    show(summary.lines())
     if (known := [name for name in taught if name in old]) and not saved.strategy.allows_returning_classes:
         raise ValueError(
             f"{saved.run.method} has already learned class {known[0]!r} and cannot learn it twice. "
             f"Remove it from {new_data}, or list the new classes in data.episodes."
         )
     names = [*old, *(name for name in taught if name not in old)]
-    check_no_lookalikes(names)
-    if source.test is not None and not set(source.test.labels) & set(names):
-        raise ValueError(f"The test data has none of the classes {', '.join(names[:30])}.")
-    rows = np.flatnonzero(pd.Series(source.train.labels).isin(taught))
-    train = ScaledRows(source.train, rows, names, saved.scaling)
-    labels = [[names.index(name) for name in classes] for classes in episodes]
+    # New categories have taken spare inputs.
+    input_format = replace(saved.input_format, columns=source.train.columns)
+    stream = Stream.of(replace(split, test=None), names, input_format, saved.scaling)
     before = None if source.test is None else _accuracy_by_class(saved, source.test)
-    _make_room(saved, len(names), len(episodes), train)
-    for experience in (
-        Stream(train, train, labels, names, saved.input_format, saved.scaling).benchmark().train_stream
-    ):
+    _make_room(saved, len(names), len(split.episodes), stream.train)
+    for experience in stream.benchmark().train_stream:
         saved.strategy.train(experience)
-    saved.class_names = names
+    saved.class_names, saved.input_format = names, input_format
+    saved.later_data.append(summary)
     if source.test is None or before is None:
         return None
     table = pd.DataFrame({"before": before, "after": _accuracy_by_class(saved, source.test)})

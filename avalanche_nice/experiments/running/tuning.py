@@ -66,7 +66,8 @@ def tune(config: Config, search: Search, out: Path, execution: Execution) -> lis
     spaces = {method: config.search.get(method, DEFAULT_SPACES[search.kind]) for method in config.methods}
     for method, space in spaces.items():
         # A mistake in the last method's space should not wait for the other searches.
-        plan_runs(_with_variants(scored, method, [{}, *_corners(space, search.kind)]), execution.device)
+        corners = _with_variants(scored, method, [{}, *_corners(space, search.kind)])
+        plan_runs(corners, execution.device, show_data=method == config.methods[0])
     trials, best, settings = [], [], dict(config.settings)
     for method, space in spaces.items():
         evaluate = partial(_evaluate, scored, method, out, execution)
@@ -150,7 +151,9 @@ def _evaluate(
     config: Config, method: str, out: Path, execution: Execution, points: list[Changes]
 ) -> list[Trial]:
     """A trial's accuracy is its mean over seeds and budgets, or 0 if a run fails."""
-    records = sweep(plan_runs(_with_variants(config, method, points), execution.device), out, execution)
+    records = sweep(
+        plan_runs(_with_variants(config, method, points), execution.device, show_data=False), out, execution
+    )
     trials = []
     for changes in points:
         own = [record for record in records if record["method"] == _variant_name(config, method, changes)]

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from avalanche_nice.data.patches import make_patches
+from avalanche_nice.data.standard.patches import make_patches
 from avalanche_nice.experiments.config.files import load_config
 from avalanche_nice.experiments.papers.sleep.panels import mean_by
 from avalanche_nice.experiments.papers.sleep.study import Finding, Study, predictions_of

@@ -1,15 +1,17 @@
-"""The papers' data sets, read whole from their usual folders and downloaded there if missing."""
+"""The papers' data sets, read whole from their usual folders and downloaded there if missing.
+
+Each reader imports its own library, so that reading a user's file waits for none of them.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torchvision import datasets
-from torchvision.datasets.utils import download_and_extract_archive
 
 from avalanche_nice.data.examples import Examples, Source, label_names
-from avalanche_nice.data.images import image_files, read_images
+from avalanche_nice.data.folders import image_files
+from avalanche_nice.data.images import read_images
 from avalanche_nice.data.settings import DataSettings
 
 DEFAULT_ROOT = "data"
@@ -24,20 +26,33 @@ def _digits(settings: DataSettings, seed: int) -> Source:
     return Source(_examples(np.round(digits.images[:, None] * 255 / 16).astype(np.uint8), digits.target))
 
 
-def _torchvision(name: str, first_label: int = 0, **keywords: Any) -> Callable[[DataSettings, int], Source]:
+def _torchvision(name: str, **keywords: Any) -> Callable[[DataSettings, int], Source]:
     def read(settings: DataSettings, seed: int) -> Source:
+        from torchvision import datasets
+
         parts = []
         for train in (True, False):
             dataset = getattr(datasets, name)(_root(settings), train=train, download=True, **keywords)
             images = np.asarray(dataset.data)
             images = images[:, None] if images.ndim == 3 else np.moveaxis(images, -1, 1).copy()
-            parts.append(_examples(images, np.asarray(dataset.targets) - first_label))
+            parts.append(_examples(images, dataset.targets))
         return Source(*parts)
 
     return read
 
 
+def _emnist_letters(settings: DataSettings, seed: int) -> Source:
+    """The files hold each letter transposed, and count the classes from 1."""
+    stored = _torchvision("EMNIST", split="letters")(settings, seed)
+    upright = [
+        _examples(part.inputs.swapaxes(2, 3).copy(), part.labels.astype(int) - 1) for part in stored.parts
+    ]
+    return Source(*upright)
+
+
 def _tiny_imagenet(settings: DataSettings, seed: int) -> Source:
+    from torchvision.datasets.utils import download_and_extract_archive
+
     folder = _root(settings) / "tiny-imagenet-200"
     if not folder.exists():
         download_and_extract_archive(_TINY_IMAGENET_URL, folder.parent, md5=_TINY_IMAGENET_MD5)
@@ -54,14 +69,14 @@ def _tiny_imagenet(settings: DataSettings, seed: int) -> Source:
 
 
 def _patches(settings: DataSettings, seed: int) -> Source:
-    from avalanche_nice.data.patches import make_patches
+    from avalanche_nice.data.standard.patches import make_patches
 
     examples = _examples(*make_patches(seed=seed, **settings.options))
     return Source(examples, examples)
 
 
 def _cub200(settings: DataSettings, seed: int) -> Source:
-    from avalanche_nice.data.embeddings import cub200_embeddings
+    from avalanche_nice.data.standard.embeddings import cub200_embeddings
 
     x_train, y_train, x_test, y_test = cub200_embeddings(_root(settings), **settings.options)
     return Source(_examples(x_train, y_train), _examples(x_test, y_test))
@@ -86,7 +101,7 @@ READERS = {
     "digits": _digits,
     "mnist": _torchvision("MNIST"),
     "fashion": _torchvision("FashionMNIST"),
-    "emnist": _torchvision("EMNIST", first_label=1, split="letters"),
+    "emnist": _emnist_letters,
     "cifar10": _torchvision("CIFAR10"),
     "cifar100": _torchvision("CIFAR100"),
     "tiny-imagenet": _tiny_imagenet,

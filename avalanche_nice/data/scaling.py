@@ -1,51 +1,17 @@
-"""What a model expects of raw inputs and how they are scaled, in plain values that a saved run carries."""
+"""Scaling raw inputs for a model, by what was measured before it began to train."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from avalanche_nice.data.examples import Columns, Examples
+from avalanche_nice.data.examples import Examples, Source
+from avalanche_nice.data.splits import Split
 
 _MOST_VALUES_MEASURED = 2**24
-
-
-@dataclass(frozen=True)
-class InputFormat:
-    shape: tuple[int, ...]
-    dtype: str
-    columns: Columns | None
-
-    @classmethod
-    def of(cls, examples: Examples) -> "InputFormat":
-        return cls(examples.inputs.shape[1:], examples.inputs.dtype.name, examples.columns)
-
-    @property
-    def sample_bytes(self) -> int:
-        """A replay memory's cost for one input. Nothing is kept wider than the model's float32."""
-        return math.prod(self.shape) * min(4, np.dtype(self.dtype).itemsize)
-
-    @property
-    def is_image(self) -> bool:
-        return len(self.shape) == 3 and self.shape[0] in (1, 3) and self.dtype == "uint8"
-
-    def image_shape(self, path: Path) -> tuple[int, ...]:
-        if not self.is_image:
-            raise ValueError(f"{path} holds images, but the training inputs are {self.dtype} {self.shape}.")
-        return self.shape
-
-    def check(self, examples: Examples, name: str) -> None:
-        found = InputFormat.of(examples)
-        # Float pixels may run to 1 or to 255, so they never stand in for bytes, nor bytes for them.
-        has_other_range = {found.dtype[:5], self.dtype[:5]} == {"uint8", "float"} and len(self.shape) > 1
-        if found.shape != self.shape or has_other_range:
-            raise ValueError(
-                f"{name} has inputs of {found.dtype} {found.shape}, and the training inputs are "
-                f"{self.dtype} {self.shape}. Convert one to match the other."
-            )
+# No measurement lies this many deviations out, and float32 has little room left for its square.
+_LARGEST_SCALED = 1e12
 
 
 class Scaling(nn.Module):
@@ -58,6 +24,15 @@ class Scaling(nn.Module):
         super().__init__()
         self.register_buffer("offset", offset)
         self.register_buffer("scale", scale)
+
+    @classmethod
+    def before_training(cls, source: Source, split: Split, normalize: str, joint: bool = False) -> "Scaling":
+        """A user's data is measured on the first episode. The papers measure all that they train on."""
+        rows = split.train if joint or source.is_standard else split.train.of_classes(split.episodes[0])
+        scaling = cls.fitted(source.train.inputs, rows.indices, normalize)
+        for part in () if source.is_standard else source.parts:
+            scaling.check(part, part.name)
+        return scaling
 
     @classmethod
     def fitted(cls, inputs: np.ndarray, rows: np.ndarray, normalize: str) -> "Scaling":
@@ -73,6 +48,20 @@ class Scaling(nn.Module):
         if normalize == "standard":
             offset, scale = (moment(axes, float, keepdims=True)[0] for moment in (sample.mean, sample.std))
         return cls(torch.tensor(offset).float(), torch.tensor(np.where(high > low, scale, 1)).float())
+
+    def check(self, examples: Examples, name: str) -> None:
+        """Refuse values that can only be mistakes, such as 1e30 for a missing one."""
+        if examples.inputs.dtype == np.uint8:
+            return
+        distances = np.abs((examples.extremes - self.offset.numpy()) / self.scale.numpy())
+        if distances.max() > _LARGEST_SCALED:
+            value = examples.extremes.flat[distances.argmax()]
+            position = np.unravel_index(distances.argmax(), distances.shape)[1:]
+            sample = 1 + np.argmax(examples.inputs[:, *position] == value)
+            raise ValueError(
+                f"Sample {sample} of {name} holds {value:.3g}, which is too far from the training values to "
+                "compute with. Correct or remove it."
+            )
 
     def forward(self, raw: Tensor) -> Tensor:
         return (raw - self.offset) / self.scale

@@ -1,0 +1,191 @@
+"""Finding a CSV file's separator, header, features and label column from its first rows."""
+
+import csv
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from avalanche_nice.data.examples import Columns, Conventions, listed
+from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.tables.numbers import find_decimal
+
+_LABEL_NAMES = ("label", "labels", "target")
+# Features have these names too: a ticket's class, a product's category, a coordinate.
+_POSSIBLE_LABEL_NAMES = ("class", "category", "y")
+_MOST_CLASSES_OF_A_RIVAL = 20
+# id, Sample ID, sample_id, sampleId, and the index that pandas writes.
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid)|index|unnamed: 0)|.*[a-z]I[dD]")
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+(\.0*)?")
+_SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """Columns are given by position. `decimal` is None if the file has no fractions to show it."""
+
+    encoding: str
+    separator: str
+    decimal: str | None
+    header_row: int
+    names: list[str]
+    label: int | None
+    features: list[int]
+    text_features: list[int]
+    possible_counters: list[int]
+
+
+class _Header:
+    def __init__(self, names: list[str]) -> None:
+        self.names, self.keys = names, [_key(name) for name in names]
+        self.positions = {key: at for at, key in enumerate(self.keys) if key}
+        if repeated := [key for key, count in Counter(self.keys).items() if key and count > 1]:
+            raise ValueError(f"the header names column {names[self.positions[repeated[0]]]!r} twice")
+
+    def position(self, name: str, named_by: str) -> int:
+        if _key(name) not in self.positions:
+            raise ValueError(
+                f"it has no column {name!r}, which {named_by} names; its header is "
+                + listed(map(repr, self.names))
+            )
+        return self.positions[_key(name)]
+
+
+def find_layout(
+    path: Path,
+    settings: DataSettings,
+    encoding: str,
+    wanted: Columns | None,
+    earlier: Conventions | None,
+    labelled: bool,
+) -> TableLayout:
+    """`wanted` and `earlier` come from the training file, when this is a later one."""
+    separator, rows = _split_first_rows(path, encoding, settings.separator, wanted, earlier)
+    label_name = settings.label_column or (earlier.label_column if earlier else None)
+    label_names = [label_name] if label_name else [*_LABEL_NAMES, *_POSSIBLE_LABEL_NAMES]
+    header_row = _find_header(rows, set(map(_key, [*label_names, *(wanted or ())])))
+    width = max(map(len, rows[header_row:]))
+    names, *body = [row + [""] * (width - len(row)) for row in rows[header_row:] if any(row)]
+    if not body:
+        raise ValueError("it has no rows under its header")
+    header = _Header(names)
+    cells = [[cell for cell in column if cell] for column in zip(*body, strict=True)]
+
+    ignored = {header.position(name, "data.ignore_columns") for name in settings.ignore_columns if not wanted}
+    features = [header.position(name, "the training data") for name in wanted or ()]
+    taken = {*ignored, *features}
+    free = [
+        at for at in header.positions.values() if at not in taken and not _IDENTIFIER.fullmatch(names[at])
+    ]
+    label = None
+    if labelled and label_name and (settings.label_column or _key(label_name) in header.positions):
+        label = header.position(label_name, "data.label_column")
+    elif labelled:
+        label = _find_label(header, free, cells)
+    features = features or [at for at in free if at != label]
+    if not features:
+        raise ValueError("it has no feature column")
+
+    kinds = (
+        [each is not None for each in wanted.values()] if wanted else [_is_text(cells[at]) for at in features]
+    )
+    is_text = dict(zip(features, kinds, strict=True))
+    numeric = [at for at in features if not is_text[at]]
+    # Beside commas a fraction is the rule, so only other files are searched to their end for a mark.
+    more = () if separator == "," else islice(_rows(path, encoding, separator), _SAMPLE_ROWS, None)
+    decimal = settings.decimal or find_decimal(chain(body, more), numeric, separator, earlier)
+    n_distinct = len(set(map(tuple, body)))
+    counters = [
+        at for at in numeric if not wanted and len(set(cells[at])) == n_distinct and _are_whole(cells[at])
+    ]
+    text = [at for at in features if is_text[at]]
+    return TableLayout(encoding, separator, decimal, header_row, names, label, features, text, counters)
+
+
+def _key(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def _is_text(cells: list[str]) -> bool:
+    return bool(cells) and all(cell[0].isalpha() for cell in cells)
+
+
+def _are_whole(cells: list[str]) -> bool:
+    return all(map(_WHOLE_NUMBER.fullmatch, cells))
+
+
+def _rows(path: Path, encoding: str, separator: str) -> Iterator[list[str]]:
+    with path.open(encoding=encoding, newline="") as file:
+        for row in csv.reader(file, delimiter=separator, skipinitialspace=True):
+            yield [cell.strip() for cell in row]
+
+
+def _split_first_rows(
+    path: Path, encoding: str, given: str | None, wanted: Columns | None, earlier: Conventions | None
+) -> tuple[str, list[list[str]]]:
+    """A first file must fall into several columns. A later one must show a column that is wanted."""
+    # The comma comes last, since files with the other separators often hold decimal commas.
+    separators = given or "\t;|,"
+    if earlier:
+        separators = "\t;|," + (given or "") + (earlier.separator or "")
+    wanted_keys, failures = set(map(_key, wanted or ())), []
+    for separator in separators:
+        try:
+            rows = list(islice(_rows(path, encoding, separator), _SAMPLE_ROWS))
+        except csv.Error:
+            # Under the wrong separator, a wide row is one field that is too long.
+            continue
+        if not (filled := [row for row in rows if any(row)]):
+            break
+        if "\0" in filled[0][0]:
+            raise UnicodeError("UTF-16 without a byte order mark passes for UTF-8")
+        has_columns = statistics.median_high(map(len, filled)) > 1
+        if any(wanted_keys.intersection(map(_key, row)) for row in filled) if wanted else has_columns:
+            return separator, rows
+        failures.append((has_columns, separator, rows))
+    # The caller names the column that is missing.
+    if wanted and failures:
+        return max(failures, key=lambda failure: failure[0])[1:]
+    raise ValueError("it has no columns separated by commas, semicolons, tabs or bars; set data.separator")
+
+
+def _find_header(rows: list[list[str]], expected: set[str]) -> int:
+    """Titles and notes above the header fill fewer cells than the table's rows do."""
+    filled = [sum(map(bool, row)) for row in rows]
+    usual = statistics.median_high(count for count in filled if count)
+    wide = [index for index, count in enumerate(filled) if count > usual / 2]
+    first_full = next(index for index in wide if filled[index] >= usual)
+    named = [index for index in wide if index <= first_full and expected & set(map(_key, rows[index]))]
+    return named[-1] if named else wide[0]
+
+
+def _find_label(header: _Header, free: list[int], cells: list[list[str]]) -> int:
+    """The one column that is named like a label, or else a last column that is the only text."""
+    keys = header.keys
+    rivals = [at for at in free if keys[at] in (*_LABEL_NAMES, *_POSSIBLE_LABEL_NAMES)]
+    if (y := header.positions.get("y")) in rivals:
+        is_coordinate = "x" in header.positions and len(header.positions) > 2
+        if len(rivals) > 1 or is_coordinate or not (_is_text(cells[y]) or _are_whole(cells[y])):
+            rivals.remove(y)
+    if len(rivals) == 1 and keys[rivals[0]] in _POSSIBLE_LABEL_NAMES and rivals[0] != free[-1]:
+        # Labels usually come last.
+        rivals += [free[-1]] if _could_be_classes(cells[free[-1]]) else []
+    has_header = any(name[:1].isalpha() for name in header.names[:-1])
+    if not rivals and has_header and free and [at for at in free if _is_text(cells[at])] == free[-1:]:
+        rivals = free[-1:]
+    if len(rivals) == 1:
+        return rivals[0]
+    if not free:
+        raise ValueError("it has no label column beside the features; add one called label")
+    raise ValueError(
+        f"it is unclear which of {listed(repr(header.names[at]) for at in rivals or free)} is the label "
+        "column; give the file a header row with a column called label, or set data.label_column"
+    )
+
+
+def _could_be_classes(cells: list[str]) -> bool:
+    few = min(_MOST_CLASSES_OF_A_RIVAL, len(cells) // 2)
+    return _is_text(cells) or (_are_whole(cells) and len(set(cells)) <= few)
