@@ -1,6 +1,5 @@
 """Continual learning strategies for Avalanche."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +11,6 @@ if TYPE_CHECKING:
     from avalanche_nice.strategies.sleep import Sleep, SleepPlugin
 
 __version__ = "0.2.0"
-
-# oneDNN compiles a CPU convolution for each shape, and keeps 1,024. NICE's step on a deep network cycles
-# through more, and would compile all of them again every time. The setting is read at the first convolution.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "4096")
 
 __all__ = [
     "FDR",
