@@ -1,9 +1,10 @@
-"""Each of the five strategies on a small model, for tests that apply to all of them."""
+"""The five strategies, and Avalanche's baselines, on a small model, for tests that apply to all of them."""
 
 import torch
 from torch import nn
 
 import avalanche_nice
+from avalanche_nice import baselines
 
 SETTINGS = {
     "NICE": {"activation_fraction": 0.8},
@@ -12,6 +13,15 @@ SETTINGS = {
     "FDR": {"mem_size": 30},
     "TAMiL": {"mem_size": 30},
 }
+STOCK_SETTINGS = {
+    "Naive": {},
+    "ER": {"mem_size": 30},
+    "DER": {"mem_size": 30},
+    "GDumb": {"mem_size": 30},
+    "AGEM": {"mem_size": 30, "n_experiences": 3},
+    "ICaRL": {"mem_size": 30},
+}
+EVERY_METHOD = SETTINGS | STOCK_SETTINGS
 
 
 def build(name, outputs=6, width=32, seed=0, model=None, optimizer=None, **options):
@@ -21,5 +31,6 @@ def build(name, outputs=6, width=32, seed=0, model=None, optimizer=None, **optio
             nn.Flatten(), nn.Linear(12, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, outputs)
         )
     optimizer = optimizer or (lambda weights: torch.optim.SGD(weights, lr=0.03, momentum=0.9))
-    settings = {"train_epochs": 4, "train_mb_size": 16, "evaluator": None, **SETTINGS[name], **options}
-    return getattr(avalanche_nice, name)(model=model, optimizer=optimizer(model.parameters()), **settings)
+    settings = {"train_epochs": 4, "train_mb_size": 16, "evaluator": None, **EVERY_METHOD[name], **options}
+    kind = getattr(avalanche_nice if name in SETTINGS else baselines, name)
+    return kind(model=model, optimizer=optimizer(model.parameters()), **settings)

@@ -3,7 +3,8 @@
 import struct
 
 import torch
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
+from avalanche.benchmarks.utils import AvalancheDataset
 from torch.utils.data import TensorDataset
 
 from avalanche_nice import NICE
@@ -39,6 +40,12 @@ def benchmark_of(train, test, episodes, **options):
         per_exp_classes={index: len(classes) for index, classes in enumerate(episodes)},
         **options,
     )
+
+
+def from_datasets(*datasets, **options):
+    """One experience for each dataset, in both streams."""
+    wrapped = [AvalancheDataset([dataset], **options) for dataset in datasets]
+    return benchmark_from_datasets(train=wrapped, test=wrapped)
 
 
 def blob_benchmark(episodes=((0, 1), (2, 3), (4, 5)), shape=(12,), per_class=40, noise=0.3, **options):

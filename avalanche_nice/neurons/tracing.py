@@ -19,7 +19,8 @@ from avalanche_nice.neurons.catalogue import (
     module_of,
     refusal,
 )
-from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.checks import check_not_compiled, evaluating
+from avalanche_nice.training.frozen import is_frozen
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 
 FREEZE_ADVICE = "Freeze it and everything before it with requires_grad_(False), or replace it."
@@ -33,6 +34,7 @@ def trace(model: nn.Module) -> tuple[fx.GraphModule, set[fx.Node]]:
     """
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UnsupportedModelError("The model has no trainable parameter; leave at least its head unfrozen.")
+    check_not_compiled(model)
     opened: set[nn.Module] = set()
     while True:
         traced = _trace_in_mode(model, opened, training=False)
@@ -43,11 +45,6 @@ def trace(model: nn.Module) -> tuple[fx.GraphModule, set[fx.Node]]:
         opened |= late
     _pair_with_training(traced, _trace_in_mode(model, opened, training=True))
     return traced, learning
-
-
-def is_frozen(module: nn.Module) -> bool:
-    flags = [weight.requires_grad for weight in module.parameters()]
-    return bool(flags) and not any(flags)
 
 
 def attribute(root: nn.Module, path: Any) -> Any:

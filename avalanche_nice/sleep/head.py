@@ -15,7 +15,7 @@ from avalanche.models import TrainEvalModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from avalanche_nice.training.checks import check_model, count_outputs, evaluating
+from avalanche_nice.training.checks import check_model, check_not_compiled, count_outputs, evaluating
 from avalanche_nice.training.randomness import preserved_randomness
 
 
@@ -53,6 +53,7 @@ class Head:
 def find_head(model: nn.Module, example: Tensor, names: Sequence[str] | None = None) -> Head:
     """The layers `names`, or all trainable linear layers, if they form a chain that sleep can simulate."""
     check_model(model)
+    check_not_compiled(model)
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     if unknown := [name for name in names or () if name not in linear]:
         raise ValueError(f"layers names {unknown[0]!r}, but the model's linear layers are {[*linear]}.")

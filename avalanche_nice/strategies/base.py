@@ -1,8 +1,9 @@
 """The base of NICE, Sleep, x-DER, FDR and TAMiL."""
 
-import copy
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from avalanche.training.plugins.evaluation import default_evaluator
@@ -11,17 +12,21 @@ from torch import Tensor, nn
 
 from avalanche_nice.strategies.guards import Guarded
 from avalanche_nice.strategies.internals import leave_training
-from avalanche_nice.strategies.state import capture_state, restore_state
+from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
+
+# Kept outside the strategies, which must stay possible to copy and to pickle.
+_locks: "WeakKeyDictionary[Strategy, threading.RLock]" = WeakKeyDictionary()
 
 
 class Strategy(Guarded, SupervisedTemplate):
     """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
 
     An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
+    Threads take turns in `train`, `eval` and `predict`.
     """
 
     allows_returning_classes = True
@@ -59,7 +64,7 @@ class Strategy(Guarded, SupervisedTemplate):
         self._episode_classes: list[list[int]] = []
         # The current episode's training data; None between episodes.
         self.samples: Samples | None = None
-        self._episode_start: dict[str, Any] | None = None
+        self._episode_start: Snapshot | None = None
 
     @property
     def episode_classes(self) -> list[list[int]]:
@@ -83,19 +88,19 @@ class Strategy(Guarded, SupervisedTemplate):
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         checks.check_model(self.model)
-        try:
-            return super().train(experiences, eval_streams, **kwargs)
-        except BaseException:
-            self._undo_episode()
-            raise
+        with self._lock:
+            try:
+                return super().train(experiences, eval_streams, **kwargs)
+            except BaseException:
+                self._undo_episode()
+                raise
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        with self._lock:
+            return super().eval(exp_list, **kwargs)
 
     def forward(self) -> Tensor:
         return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
-
-    def criterion(self) -> Tensor:
-        if not self.is_training:
-            checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
-        return super().criterion()
 
     def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
         super().make_train_dataloader(*args, **kwargs)
@@ -104,7 +109,7 @@ class Strategy(Guarded, SupervisedTemplate):
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         super().check_model_and_optimizer(**kwargs)
         assert self.samples is not None
-        self._episode_start = copy.deepcopy(capture_state(self, without=self._undone_by_others()))
+        self._episode_start = Snapshot(self, without=self._undone_by_others())
         self._open_episode(self.samples.labels.unique().tolist())
 
     def _open_episode(self, classes: list[int]) -> None:
@@ -116,6 +121,10 @@ class Strategy(Guarded, SupervisedTemplate):
         """The model and the plugins that `_undo_episode` can leave alone."""
         return ()
 
+    @property
+    def _lock(self) -> threading.RLock:
+        return _locks.setdefault(self, threading.RLock())
+
     def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         """Apply `function` to `x` in eval mode, a batch at a time."""
         x = torch.as_tensor(x)
@@ -125,11 +134,17 @@ class Strategy(Guarded, SupervisedTemplate):
             )
         if not checks.all_finite([x]):
             raise checks.NonFiniteError("The input holds a NaN or an infinity.")
-        self.model.to(self.device)
-        dtype = dtype_of(self.model) if x.is_floating_point() else None
-        with checks.evaluating(self.model):
+        with self._lock, checks.without_autocast(), checks.evaluating(self.model):
+            if not self.episode_classes:
+                raise ValueError(
+                    f"{type(self).__name__} has not learned anything yet; train on an experience first."
+                )
+            self.model.to(self.device)
+            dtype = dtype_of(self.model) if x.is_floating_point() else None
+            # Copies, since a model's first layer may work in place.
+            batches = (batch.to(self.device, dtype, copy=True) for batch in x.split(self.eval_mb_size))
             try:
-                parts = [function(batch.to(self.device, dtype)) for batch in x.split(self.eval_mb_size)]
+                parts = [function(batch) for batch in batches]
             except checks.INPUT_ERRORS:
                 # Names the cause if it is the input's shape or type.
                 checks.count_outputs(self.model, x[:2].to(self.device, dtype))
@@ -139,6 +154,12 @@ class Strategy(Guarded, SupervisedTemplate):
     def _count_finished_episodes(self) -> int:
         return len(self.episode_classes)
 
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        super()._before_training_epoch(**kwargs)
+        if self._episode_start is not None:
+            # A plugin may have unfrozen a layer.
+            self._episode_start.copy_changeable_weights(self)
+
     def _after_training_exp(self, **kwargs: Any) -> None:
         super()._after_training_exp(**kwargs)
         self.samples = self._episode_start = None
@@ -146,5 +167,5 @@ class Strategy(Guarded, SupervisedTemplate):
     def _undo_episode(self) -> None:
         leave_training(self)
         if self._episode_start is not None:
-            restore_state(self, self._episode_start, without=self._undone_by_others())
+            self._episode_start.restore(self)
         self.samples = self._episode_start = None

@@ -3,40 +3,48 @@
 import copy
 import os
 import pickle
-import warnings
 import zipfile
+from collections import deque
+from collections.abc import Mapping, Sized
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
-from avalanche.evaluation.metrics import Forgetting
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
 from avalanche.training.plugins.clock import Clock
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
+from torch.utils.data import Dataset
 
-from avalanche_nice.strategies.state import capture_state, restore_state
+from avalanche_nice.strategies.forgetting import Pairing, forgetting_records
+from avalanche_nice.strategies.internals import TEMPLATE_ATTRIBUTES
+from avalanche_nice.strategies.state import capture_state, restore_state, stateful_parts
 from avalanche_nice.training.files import atomic_path
 from avalanche_nice.training.randomness import preserved_randomness, random_state, set_random_state
 
 FORMAT = "avalanche-nice checkpoint"
 FORMAT_VERSION = 1
 
+_SAVED_OR_SHORT_LIVED = (Clock, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin)
+
 FilePath = str | os.PathLike[str]
 
 
-def save_checkpoint(strategy: Any, path: FilePath, extra: dict[str, Any] | None = None) -> None:
+def save_checkpoint(
+    strategy: SupervisedTemplate, path: FilePath, extra: dict[str, Any] | None = None
+) -> None:
     """Write all that `strategy` needs to go on, and any plain values in `extra`, replacing `path` whole."""
-    if not getattr(strategy, "has_checkpoints", True):
-        raise ValueError(
-            f"{type(strategy).__name__} has no checkpoints: its memory is a view into the episodes' "
-            "datasets, and would be lost. For the weights alone, save model.state_dict()."
-        )
-    _warn_of_unsaved_plugins(strategy)
+    _refuse_unsaved_memory(strategy)
     contents = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "strategy": type(strategy).__name__,
         "random": random_state(),
         "extra": extra or {},
-        "forgetting": {name: vars(record) for name, record in _forgetting_records(strategy).items()},
+        "forgetting": {name: vars(record) for name, record in forgetting_records(strategy.evaluator).items()},
+        "pairing": vars(getattr(strategy, "pairing", Pairing())),
         **capture_state(strategy),
     }
     with atomic_path(path) as draft:
@@ -46,7 +54,7 @@ def save_checkpoint(strategy: Any, path: FilePath, extra: dict[str, Any] | None 
             raise ValueError(f"Cannot save {unsafe[0]}: a checkpoint holds tensors and plain values only.")
 
 
-def load_checkpoint(strategy: Any, path: FilePath) -> dict[str, Any]:
+def load_checkpoint(strategy: SupervisedTemplate, path: FilePath) -> dict[str, Any]:
     """Put a saved state into a strategy built like the saved one, and return the file's `extra`.
 
     The global random generators are restored too. After an error the strategy is as it was.
@@ -60,8 +68,10 @@ def load_checkpoint(strategy: Any, path: FilePath) -> dict[str, Any]:
     except (ValueError, KeyError) as error:
         raise ValueError(f"Cannot load {os.fspath(path)}: {error}.") from error
     restore_state(strategy, contents)
-    for name, record in _forgetting_records(strategy).items():
+    for name, record in forgetting_records(strategy.evaluator).items():
         vars(record).update(contents["forgetting"].get(name, {}))
+    if hasattr(strategy, "pairing"):
+        strategy.pairing = Pairing(**contents.get("pairing", {}))
     set_random_state(contents["random"])
     return contents["extra"]
 
@@ -92,15 +102,7 @@ def _read(path: FilePath) -> dict[str, Any]:
     return contents
 
 
-def _forgetting_records(strategy: Any) -> dict[str, Forgetting]:
-    """The accuracies that Avalanche's forgetting and backward transfer metrics compare later ones with."""
-    records = {
-        type(metric).__name__: getattr(metric, "forgetting", None) for metric in strategy.evaluator.metrics
-    }
-    return {name: record for name, record in records.items() if isinstance(record, Forgetting)}
-
-
-def _stand_in(strategy: Any) -> Any:
+def _stand_in(strategy: SupervisedTemplate) -> SupervisedTemplate:
     """A copy to try the file on. It shares the plugins that loading leaves alone, such as loggers."""
     untouched = [
         plugin
@@ -110,12 +112,33 @@ def _stand_in(strategy: Any) -> Any:
     return copy.deepcopy(strategy, {id(plugin): plugin for plugin in untouched})
 
 
-def _warn_of_unsaved_plugins(strategy: Any) -> None:
-    for plugin in strategy.plugins:
-        is_stock = type(plugin).__module__.startswith("avalanche.training.plugins")
-        is_covered = isinstance(plugin, Clock | EarlyStoppingPlugin | EvaluationPlugin | LRSchedulerPlugin)
-        if is_stock and not is_covered:
-            warnings.warn(
-                f"{type(plugin).__name__} has no state_dict, so what it remembers is not in the checkpoint.",
-                stacklevel=3,
-            )
+def _refuse_unsaved_memory(strategy: SupervisedTemplate) -> None:
+    """A strategy or plugin without `state_dict` must hold no data of its own, which would be lost."""
+    model = strategy.model
+    saved = [strategy, strategy.optimizer, *strategy.plugins, *stateful_parts(strategy).values()]
+    seen = {id(each): each for each in (*saved, *model.modules(), *model.parameters(), *model.buffers())}
+    for part in (strategy, *strategy.plugins):
+        if hasattr(part, "state_dict") or isinstance(part, _SAVED_OR_SHORT_LIVED):
+            continue
+        for name, value in vars(part).items():
+            if not (part is strategy and name in TEMPLATE_ATTRIBUTES) and _holds_data(value, seen):
+                raise ValueError(
+                    f"Cannot save this {type(strategy).__name__}: what {type(part).__name__} remembers in "
+                    f"{name!r} would be lost. Give that class state_dict() and load_state_dict(state), or "
+                    "save model.state_dict() for the weights alone."
+                )
+
+
+def _holds_data(value: object, seen: dict[int, object]) -> bool:
+    """Whether a tensor, an array or a dataset that is not empty can be reached from `value`."""
+    if id(value) in seen or isinstance(value, type | ModuleType):
+        return False
+    seen[id(value)] = value
+    if isinstance(value, Tensor | np.ndarray):
+        return 0 not in value.shape
+    if isinstance(value, AvalancheDataset | Dataset):
+        return not isinstance(value, Sized) or len(value) > 0
+    if isinstance(value, list | tuple | set | deque):
+        return any(_holds_data(member, seen) for member in value)
+    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return any(_holds_data(member, seen) for member in members.values())

@@ -40,6 +40,19 @@ def unaugmented(samples: Samples, cache_bytes: int = 0) -> Samples:
     )
 
 
+def classes_of(strategy: SupervisedTemplate, dataset: Any) -> list[int]:
+    return samples_of(strategy, dataset, cached=False).labels.unique().tolist() if len(dataset) else []
+
+
+def with_targets(strategy: SupervisedTemplate, dataset: AvalancheDataset) -> AvalancheDataset:
+    """Avalanche's class-balanced buffers read the labels from `targets`, which a dataset need not have."""
+    if hasattr(dataset, "targets"):
+        return dataset
+    return dataset.update_data_attribute(
+        "targets", samples_of(strategy, dataset, cached=False).labels.tolist()
+    )
+
+
 def cache_limit(strategy: SupervisedTemplate) -> int:
     return getattr(strategy, "cache_bytes", DEFAULT_CACHE_BYTES)
 

@@ -1,29 +1,30 @@
 """The checks and repairs that every strategy gets, ours and Avalanche's alike."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from avalanche.benchmarks import CLExperience
+from avalanche.evaluation.metric_utils import stream_type
+from avalanche.models import DynamicModule
 from avalanche.training.plugins import EarlyStoppingPlugin
-from torch import Tensor
+from torch import Tensor, nn
 
+from avalanche_nice.strategies.datasets import classes_of
+from avalanche_nice.strategies.forgetting import Pairing, pairing_metrics
 from avalanche_nice.strategies.internals import cancel_stop
 from avalanche_nice.strategies.loaders import CachedBatches
 from avalanche_nice.training import checks
 from avalanche_nice.training.devices import check_device
+from avalanche_nice.training.frozen import FrozenModes
+from avalanche_nice.training.randomness import preserved_randomness
+from avalanche_nice.training.samples import Samples
 
 
 class Guarded(CachedBatches):
     """Mix into a `SupervisedTemplate`, ahead of it, to stop what would train to a wrong result."""
 
-    clock: Any
-    evaluator: Any
-    loss: Tensor
-    mb_x: Any
-    optimizer: torch.optim.Optimizer
-    plugins: Any
-
-    _row_name = "Sample"
     _after_non_finite = "Check the inputs for NaNs, or lower the learning rate."
 
     def __init__(
@@ -40,23 +41,50 @@ class Guarded(CachedBatches):
         checks.require_at_least(1, **sizes)
         check_device(kwargs.get("device") or "cpu")
         # Several of Avalanche's strategies append to the list that they are given.
-        super().__init__(plugins=list(plugins or ()), **sizes, **kwargs)  # type: ignore[call-arg]
+        super().__init__(plugins=list(plugins or ()), **sizes, **kwargs)
         checks.check_model(self.model)
+        self.pairing = Pairing()
+        self._frozen_modes = FrozenModes()
+        self._episode_samples: Samples | None = None
 
     @property
     def memory_bytes(self) -> int:
         """The size of all that is kept about past data."""
         return sum(getattr(plugin, "memory_bytes", 0) for plugin in self.plugins)
 
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        self.model.to(self.device)
+        # Evaluating more often must not change what is learned.
+        with preserved_randomness(), checks.without_autocast():
+            return super().eval(exp_list, **kwargs)
+
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
-        super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
+        super().check_model_and_optimizer(**kwargs)
+        self._episode_samples = self.dataloader.samples
+        self.check_episode(self.dataloader.samples)
+        self._frozen_modes.follow(self.model)
+
+    def check_episode(self, samples: Samples) -> None:
+        """Refuse training data that the model cannot learn from."""
         self._episode_index = self._count_finished_episodes()
-        samples = self.dataloader.samples
         check_labels_do_not_restart(self.experience)
         checks.check_labels(samples.labels.unique().tolist(), self._count_outputs(samples.example))
         if samples.columns is not None and not checks.all_finite(samples.columns[:1]):
             row = int((~samples.columns[0].isfinite()).nonzero()[0, 0])
-            raise self._non_finite(f"{self._row_name} {row} holds a NaN or an infinity")
+            raise self._non_finite(f"Sample {row} holds a NaN or an infinity")
+
+    def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
+        # Avalanche's growing heads ask for this list, which some of its own benchmarks lack.
+        is_dynamic = any(isinstance(module, DynamicModule) for module in self.model.modules())
+        if is_dynamic and not hasattr(self.experience, "classes_in_this_experience"):
+            self.experience = experience = copy.copy(self.experience)
+            experience.classes_in_this_experience = classes_of(self, experience.dataset)
+        return super().model_adaptation(model)
+
+    def criterion(self) -> Tensor:
+        if not self.is_training:
+            checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
+        return super().criterion()
 
     def _count_finished_episodes(self) -> int:
         return self.clock.train_exp_counter
@@ -65,7 +93,10 @@ class Guarded(CachedBatches):
         return checks.count_outputs(self.model, example)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        super()._before_training_exp(**kwargs)  # type: ignore[misc]
+        super()._before_training_exp(**kwargs)
+        assert self._episode_samples is not None
+        classes = self._episode_samples.labels.unique().tolist()
+        self.pairing.note_training(self.experience.logging().current_experience, classes)
         # A stop asked for in an episode's last epoch would otherwise skip the next episode.
         cancel_stop(self)
         # Early stopping would take a score from before this episode as its best, and return to it.
@@ -74,19 +105,41 @@ class Guarded(CachedBatches):
             del self.evaluator.last_metric_results[name]
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
-        super()._before_training_epoch(**kwargs)  # type: ignore[misc]
+        super()._before_training_epoch(**kwargs)
         _restart_adagrad(self.optimizer)
+        self._frozen_modes.follow(self.model)
+        if self._episode_samples is not None and self._episode_samples.has_changed():
+            raise ValueError(
+                "The dataset or its transform changed during the episode, which trains on a copy made at its "
+                "start. Set strategy.cache_bytes = 0 to read every batch afresh."
+            )
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        super()._before_forward(**kwargs)
+        self._frozen_modes.enforce()
 
     def _after_training_epoch(self, **kwargs: Any) -> None:
         weights = (weight for weight in self.model.parameters() if weight.requires_grad)
         if not checks.all_finite([self.loss, *weights]):
             raise self._non_finite("Training diverged: the loss or a weight is NaN or infinite")
-        super()._after_training_epoch(**kwargs)  # type: ignore[misc]
+        super()._after_training_epoch(**kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        self._episode_samples = None
+        super()._after_training_exp(**kwargs)
+
+    def _before_eval_exp(self, **kwargs: Any) -> None:
+        super()._before_eval_exp(**kwargs)
+        if not pairing_metrics(self.evaluator):
+            return
+        self.pairing.turn_to(self.evaluator, stream_type(self.experience))
+        if self.experience.current_experience == self.pairing.latest_experience and len(self.adapted_dataset):
+            self.pairing.check(classes_of(self, self.adapted_dataset))
 
     def _after_eval_forward(self, **kwargs: Any) -> None:
         if not checks.all_finite([self.mb_x]):
             raise checks.NonFiniteError("An input of the evaluated stream holds a NaN or an infinity.")
-        super()._after_eval_forward(**kwargs)  # type: ignore[misc]
+        super()._after_eval_forward(**kwargs)
 
     def _non_finite(self, cause: str) -> checks.NonFiniteError:
         index = self._episode_index
@@ -95,7 +148,7 @@ class Guarded(CachedBatches):
         )
 
 
-def check_labels_do_not_restart(experience: Any) -> None:
+def check_labels_do_not_restart(experience: CLExperience) -> None:
     benchmark: Any = getattr(experience, "benchmark", None)
     if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
         raise ValueError(f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}")

@@ -16,6 +16,11 @@ from torch.utils.data import Subset, default_collate
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 ICaRLPlugin = _ICaRLPlugin
+# What every strategy holds: its given parts, and the state of the loop that is running.
+TEMPLATE_ATTRIBUTES = frozenset(
+    {"_criterion", "optimized_param_id", "experience", "adapted_dataset", "dataloader"}
+    | {"mbatch", "mb_output", "loss", "current_eval_stream", "_eval_streams"}
+)
 
 
 def criterion_of(strategy: SupervisedTemplate) -> Criterion:

@@ -1,12 +1,12 @@
 """Figures that all strategies report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.training.templates import SupervisedTemplate
 
 
-def publish(strategy: Any, name: str, value: float, step: int) -> None:
+def publish(strategy: SupervisedTemplate, name: str, value: float, step: int) -> None:
     """Hand a number to the strategy's evaluator; its loggers get it at the next hook."""
     # TensorboardLogger drops NumPy scalars and draws tensors as histograms.
     strategy.evaluator.publish_metric_value(MetricValue(None, name, float(value), step))

@@ -4,6 +4,7 @@ A strategy or plugin joins by defining `state_dict()` and `load_state_dict(state
 model's shape also defines `reshape_model(strategy, state)`, which runs before the weights are loaded.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -11,12 +12,43 @@ from typing import Any
 import torch
 from avalanche.models import IncrementalClassifier
 from avalanche.training.plugins import LRSchedulerPlugin
+from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
+from avalanche_nice.strategies.internals import criterion_of
 
-def stateful_parts(strategy: Any, without: Collection[object] = ()) -> dict[str, Any]:
-    """The strategy, its plugins and its schedulers, under names that do not depend on their order."""
+
+class Snapshot:
+    """A strategy's state as it is now. Frozen weights are shared with the model, and all else is copied."""
+
+    def __init__(self, strategy: SupervisedTemplate, *, without: Collection[object] = ()) -> None:
+        self._without = without
+        state = capture_state(strategy, without=without)
+        names = {name for name, _ in strategy.model.named_parameters(remove_duplicate=False)}
+        self._shared = names & state["model"].keys()
+        kept_as_is = [state["model"][name] for name in self._shared]
+        self._state = copy.deepcopy(state, {id(weight): weight for weight in kept_as_is})
+        self.copy_changeable_weights(strategy)
+
+    def copy_changeable_weights(self, strategy: SupervisedTemplate) -> None:
+        """Stop sharing those that are trained, and those of a plugin's `rewritten_layers`."""
+        layers = tuple(
+            f"{name}." for plugin in strategy.plugins for name in vars(plugin).get("rewritten_layers", ())
+        )
+        for name, weight in strategy.model.named_parameters(remove_duplicate=False):
+            if name in self._shared and (weight.requires_grad or name.startswith(layers)):
+                self._shared.remove(name)
+                self._state["model"][name] = self._state["model"][name].clone()
+
+    def restore(self, strategy: SupervisedTemplate) -> None:
+        restore_state(strategy, self._state, without=self._without)
+
+
+def stateful_parts(strategy: SupervisedTemplate, without: Collection[object] = ()) -> dict[str, Any]:
+    """The strategy, its plugins, its schedulers and a loss that learns, under names free of their order."""
     parts = {"strategy": strategy} if hasattr(strategy, "state_dict") else {}
+    if isinstance(criterion := criterion_of(strategy), nn.Module) and list(criterion.parameters()):
+        parts["criterion"] = criterion
     counts: dict[str, int] = defaultdict(int)
     for plugin in strategy.plugins:
         part = plugin.scheduler if isinstance(plugin, LRSchedulerPlugin) else plugin
@@ -27,7 +59,7 @@ def stateful_parts(strategy: Any, without: Collection[object] = ()) -> dict[str,
     return parts
 
 
-def capture_state(strategy: Any, *, without: Collection[object] = ()) -> dict[str, Any]:
+def capture_state(strategy: SupervisedTemplate, *, without: Collection[object] = ()) -> dict[str, Any]:
     """The result shares its tensors with the strategy. `without` may hold the model and plugins."""
     return {
         "model": {} if strategy.model in without else dict(strategy.model.state_dict()),
@@ -37,7 +69,9 @@ def capture_state(strategy: Any, *, without: Collection[object] = ()) -> dict[st
     }
 
 
-def restore_state(strategy: Any, state: dict[str, Any], *, without: Collection[object] = ()) -> None:
+def restore_state(
+    strategy: SupervisedTemplate, state: dict[str, Any], *, without: Collection[object] = ()
+) -> None:
     parts = stateful_parts(strategy, without)
     if missing := [name for name in parts if name not in state["parts"] and _is_ours(parts[name])]:
         raise ValueError(f"it holds no state for this strategy's {missing[0]}")
@@ -84,14 +118,14 @@ def _resize_classifier(head: IncrementalClassifier, weights: dict[str, Tensor], 
     head.classifier.out_features = len(head.classifier.weight)
 
 
-def _parameter_names(strategy: Any) -> dict[Tensor, str]:
+def _parameter_names(strategy: SupervisedTemplate) -> dict[Tensor, str]:
     """Model parameters go by name, since growth changes their order; others by their position."""
     names: dict[Tensor, str] = {weight: name for name, weight in strategy.model.named_parameters()}
     others = [p for group in strategy.optimizer.param_groups for p in group["params"] if p not in names]
     return names | {weight: f"#{position}" for position, weight in enumerate(others)}
 
 
-def _capture_optimizer(strategy: Any) -> dict[str, Any]:
+def _capture_optimizer(strategy: SupervisedTemplate) -> dict[str, Any]:
     optimizer, names = strategy.optimizer, _parameter_names(strategy)
     return {
         "kind": type(optimizer).__name__,
@@ -101,7 +135,7 @@ def _capture_optimizer(strategy: Any) -> dict[str, Any]:
     }
 
 
-def _restore_optimizer(strategy: Any, saved: dict[str, Any]) -> None:
+def _restore_optimizer(strategy: SupervisedTemplate, saved: dict[str, Any]) -> None:
     optimizer = strategy.optimizer
     theirs, ours = (
         (saved["kind"], len(saved["names"])),

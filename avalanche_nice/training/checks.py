@@ -1,5 +1,7 @@
 """Refusing, with the cause, what would otherwise train to a wrong result."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,12 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_nice.training.frozen import is_frozen
+
 RESTARTING_LABELS = (
     "Labels must be unique across experiences. If they restart at 0 in each task, rebuild the benchmark "
     "with nc_benchmark(..., task_labels=False) and without class_ids_from_zero_in_each_exp."
 )
 # What models raise for an input of the wrong shape or type.
 INPUT_ERRORS = (RuntimeError, AssertionError, IndexError)
+
+# How many `evaluating` blocks are keeping each module out of train mode.
+_holds: Counter[nn.Module] = Counter()
+_mode_lock = threading.Lock()
 
 
 class NonFiniteError(ValueError):
@@ -38,6 +46,17 @@ def check_model(model: nn.Module) -> None:
             "Half and mixed precision are not supported; use a float32 model outside torch.autocast "
             "(on a GPU, torch.set_float32_matmul_precision('high') gives TF32)."
         )
+
+
+def check_not_compiled(model: nn.Module) -> None:
+    """For methods that trace a model or hook into its layers, which compiled code hides from them."""
+    for name, module in model.named_modules():
+        is_compiled = hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+        if is_compiled and not is_frozen(module):
+            raise ValueError(
+                f"{f'Layer {name!r}' if name else 'The model'} is compiled, and this method must see inside "
+                "it. Leave out compile(), or compile only a frozen backbone."
+            )
 
 
 def check_labels(classes: Sequence[int], n_outputs: int) -> None:
@@ -84,13 +103,29 @@ def count_outputs(model: nn.Module, example: Tensor) -> int:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards each module is back in its own mode."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+    """Eval mode without gradients; afterwards each module is back in its own mode.
+
+    Threads may overlap, even on models that share a backbone: a module trains again when the last one leaves.
+    """
+    with _mode_lock:
+        held = [module for module in model.modules() if module.training or module in _holds]
+        for module in held:
+            module.training = False
+            _holds[module] += 1
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        with _mode_lock:
+            for module in held:
+                _holds[module] -= 1
+                if not _holds[module]:
+                    del _holds[module]
+                    module.training = True
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """The caller's autocast would change answers that were learned in full precision."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

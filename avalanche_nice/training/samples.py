@@ -12,7 +12,7 @@ from avalanche_nice.training.randomness import has_drawn_since, preserved_random
 from avalanche_nice.training.reading import Reader, bulk_reader, collate_of, read_items
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
-_PROBE_SIZE = 128
+_RECHECKED_ROWS = 16
 _READ_BYTES = 32 * 2**20
 
 
@@ -33,6 +33,7 @@ class Samples:
         dtype: torch.dtype | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         bulk: Reader | None = None,
+        probe_size: int = 128,
     ) -> None:
         if len(dataset) == 0:
             raise ValueError("The experience has no samples.")
@@ -45,7 +46,7 @@ class Samples:
         self._read = bulk or partial(read_items, dataset)
         self.columns: list[Tensor] | None = None
         with preserved_randomness():
-            self.is_random = self._probe()
+            self.is_random = self._probe(probe_size)
             if not self.is_random and len(self) * self.example[0].nbytes <= cache_bytes:
                 self._cache()
 
@@ -88,37 +89,49 @@ class Samples:
             yield x, y
 
     def prepare(self, columns: list[Tensor]) -> list[Tensor]:
+        _check_label_column(columns)
         x, y, *rest = (column.to(self.device) for column in columns)
         return [x.to(self.dtype) if x.is_floating_point() and self.dtype else x, y.long(), *rest]
+
+    def has_changed(self) -> bool:
+        """Whether a few rows, read again, differ from the cached ones."""
+        if self.columns is None:
+            return False
+        rows = self._spread_rows(_RECHECKED_ROWS)
+        with preserved_randomness():
+            return not _are_same(self.prepare(self._read(rows)), self.batch(rows))
+
+    def _spread_rows(self, count: int) -> Tensor:
+        return torch.linspace(0, len(self) - 1, min(count, len(self)), dtype=torch.float64).long()
 
     def _all_rows(self) -> tuple[Tensor, ...]:
         return torch.arange(len(self)).split(max(1, _READ_BYTES // self.example[0].nbytes))
 
-    def _probe(self) -> bool:
-        self._probe_rows = torch.linspace(0, len(self) - 1, min(_PROBE_SIZE, len(self))).long()
+    def _probe(self, size: int) -> bool:
+        self._probe_rows = self._spread_rows(size)
         before = random_state()
         first = self._read(self._probe_rows)
-        _check_label_column(first)
         self.example = self.prepare([column[:2].clone() for column in first])[0]
         self._probe_labels = first[1].cpu().long()
         if has_drawn_since(before) or self.has_own_collate:
             return True
-        second = self._read(self._probe_rows)[0]
-        return first[0].shape != second.shape or not torch.equal(first[0].nan_to_num(), second.nan_to_num())
+        return not _are_same(first, self._read(self._probe_rows))
 
     def _cache(self) -> None:
         before = random_state()
         columns: list[Tensor] = []
         for rows in self._all_rows():
-            parts = self._read(rows)
-            _check_label_column(parts)
-            parts = self.prepare(parts)
+            parts = self.prepare(self._read(rows))
             columns = columns or [part.new_empty((len(self), *part.shape[1:])) for part in parts]
             for column, part in zip(columns, parts, strict=True):
                 column[int(rows[0]) : int(rows[-1]) + 1] = part
         # Only some rows may be augmented, so the whole read is watched too.
         self.is_random = has_drawn_since(before)
         self.columns = None if self.is_random else columns
+
+
+def _are_same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(first, second, strict=True))
 
 
 def _check_label_column(columns: list[Tensor]) -> None:

@@ -101,7 +101,7 @@ def test_avalanches_keyword_for_the_size_of_a_draw_takes_effect(method, setting,
 
 @pytest.mark.parametrize("method", STOCK)
 def test_a_checkpoint_that_would_lose_the_memory_is_refused(method, tmp_path):
-    with pytest.raises(ValueError, match="has no checkpoints"):
+    with pytest.raises(ValueError, match=r"remembers in .* would be lost"):
         save_checkpoint(trained(build(method), blob_benchmark().train_stream[:1]), tmp_path / "saved.pt")
     assert not list(tmp_path.iterdir())
 
@@ -249,7 +249,7 @@ def test_icarl_means_come_from_unmirrored_exemplars_and_unseen_classes_never_win
 @pytest.mark.parametrize("method", [Naive, *STOCK])
 def test_a_nan_input_is_named_before_training_and_in_eval(method):
     strategy, broken = build(method), blob_benchmark(train_transform=lambda x: x / 0)
-    with pytest.raises(ValueError, match=r"(Sample|Memory entry) 0 holds a NaN or an infinity in episode 1"):
+    with pytest.raises(ValueError, match=r"Sample 0 holds a NaN or an infinity in episode 1"):
         strategy.train(broken.train_stream[0])
     assert strategy.clock.train_iterations == 0
     strategy = trained(build(method), blob_benchmark().train_stream[:1])

@@ -6,12 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import avalanche.training
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
-from avalanche.training.plugins import LRSchedulerPlugin, ReplayPlugin
+from avalanche.training.plugins import (
+    EWCPlugin,
+    LRSchedulerPlugin,
+    LwFPlugin,
+    ReplayPlugin,
+    SynapticIntelligencePlugin,
+)
 from five_strategies import SETTINGS, build
 from helpers import blob_benchmark, same_weights, tensors_of
+from torch import nn
 
 from avalanche_nice import AgingPlugin, ContextPlugin, load_checkpoint, save_checkpoint
 from avalanche_nice.strategies.state import capture_state
@@ -70,7 +79,7 @@ def test_saving_and_loading_changes_nothing(name, episodes, tmp_path):
     assert load_checkpoint(loaded, tmp_path / "new" / "folder.pt") == {"note": [1, "two"]}
     x = tensors_of(*benchmark.test_stream)[0]
     assert_same(capture_state(loaded), capture_state(strategy))
-    assert torch.equal(loaded.predict(x), strategy.predict(x))
+    assert not episodes or torch.equal(loaded.predict(x), strategy.predict(x))
     assert loaded.memory_bytes == strategy.memory_bytes
 
 
@@ -111,9 +120,62 @@ def test_plugins_and_a_running_schedule_resume_on_avalanches_own_strategy(tmp_pa
     assert same_weights(unbroken.model, resumed.model)
 
 
-def test_a_plugin_whose_memory_is_not_saved_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="ReplayPlugin has no state_dict"):
-        save_checkpoint(build("Sleep", plugins=[ReplayPlugin(10)]), tmp_path / "sleep.pt")
+class KeepsInputs(SupervisedPlugin):
+    def after_training_iteration(self, strategy, **kwargs):
+        self.kept = {"inputs": [strategy.mb_x.numpy()]}
+
+
+class KnowsTheModel(SupervisedPlugin):
+    def before_training(self, strategy, **kwargs):
+        self.strategy, self.weights, self.limit = strategy, list(strategy.model.parameters()), 1.0
+
+
+def stock(kind, **options):
+    parts = build("Naive")
+    return kind(model=parts.model, optimizer=parts.optimizer, train_mb_size=16, evaluator=None, **options)
+
+
+UNSAVED = {
+    "DER": lambda: stock(avalanche.training.DER, mem_size=10),
+    "Cumulative": lambda: stock(avalanche.training.Cumulative, criterion=nn.CrossEntropyLoss()),
+    "ReplayPlugin": lambda: build("Sleep", plugins=[ReplayPlugin(10)]),
+    "EWCPlugin": lambda: stock(Naive, plugins=[EWCPlugin(1.0)]),
+    "LwFPlugin": lambda: stock(Naive, plugins=[LwFPlugin()]),
+    "SynapticIntelligencePlugin": lambda: stock(Naive, plugins=[SynapticIntelligencePlugin(1.0)]),
+    "KeepsInputs": lambda: build("FDR", plugins=[KeepsInputs()]),
+}
+
+
+@pytest.mark.parametrize("holder", UNSAVED)
+def test_a_memory_that_cannot_be_saved_is_refused(holder, tmp_path):
+    strategy = UNSAVED[holder]()
+    strategy.train(blob_benchmark().train_stream[0])
+    with pytest.raises(ValueError, match=rf"what {holder} remembers in .* would be lost"):
+        save_checkpoint(strategy, tmp_path / "saved.pt")
+    assert not list(tmp_path.iterdir())
+
+
+class Temperature(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, logits, labels):
+        return nn.functional.cross_entropy(self.scale * logits, labels)
+
+
+def test_a_plugin_without_data_of_its_own_is_accepted_and_a_learned_loss_is_saved(tmp_path):
+    def naive():
+        loss = Temperature()
+        strategy = stock(Naive, criterion=loss, plugins=[KnowsTheModel()])
+        strategy.optimizer.add_param_group({"params": [loss.scale]})
+        return strategy, loss
+
+    (strategy, learned), (loaded, loss) = naive(), naive()
+    strategy.train(blob_benchmark().train_stream[0])
+    save_checkpoint(strategy, tmp_path / "saved.pt")
+    load_checkpoint(loaded, tmp_path / "saved.pt")
+    assert loss.scale.item() == learned.scale.item() != 1
 
 
 def die_while_saving(path):

@@ -130,6 +130,9 @@ class TAMiL(ReplayStrategy):
         companions = nn.ModuleList([self.student.attention, self.teacher])
         self._rollback = Rollback(self.model, companions.state_dict, companions.load_state_dict)
         self.teacher.train()
+        # What is frozen in the model runs in eval mode in its teacher too.
+        for own, twin in zip(self.model.modules(), self.teacher.model.modules(), strict=True):
+            twin.training = own.training
 
     def _end_episode(self) -> None:
         super()._end_episode()

@@ -124,7 +124,9 @@ class XDER(ReplayStrategy):
     def _run(self, batches: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self._passes.norms and len({x.shape[1:] for x in batches.values()}) == 1:
             x = torch.cat(list(batches.values()))
-            joined = torch.cat([self.model(part) for part in x.split(CPU_PASS_SIZE if x.is_cpu else len(x))])
+            parts = x.split(CPU_PASS_SIZE if x.is_cpu else len(x))
+            # Copies, since a first layer may work in place, which autograd forbids on these views.
+            joined = torch.cat([self.model(part.clone()) for part in parts])
             return dict(zip(batches, joined.split(list(map(len, batches.values()))), strict=True))
         # One pass updates the running statistics, on old and new classes in proportion.
         tracked, padded = "stream", dict(batches)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.checks import check_not_compiled, evaluating
 
 
 class Passes:
@@ -33,6 +33,7 @@ class Passes:
 
 def output_layer_name(model: nn.Module, example: Tensor) -> str:
     """The name of the last linear layer that the model runs, which need not be the last one it defines."""
+    check_not_compiled(model)
     calls: list[tuple[str, Tensor]] = []
     with evaluating(model), ExitStack() as hooks:
         for name, layer in model.named_modules():

@@ -33,7 +33,6 @@ class ReplayBaseline(Baseline):
     buffer: Any
     mem_size: int
     sample_bytes: int | None
-    has_checkpoints = False
 
     @property
     def memory_bytes(self) -> int:

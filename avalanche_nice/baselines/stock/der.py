@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from avalanche_nice.baselines.shared.settings import Count, NonNegative, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
-from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import evaluating
 
@@ -82,7 +82,7 @@ class _BufferWithLogits(ClassBalancedBuffer):
     """Avalanche's choice of samples, with their logits computed from cached batches."""
 
     def update(self, strategy: DER, **kwargs: Any) -> None:
-        dataset = strategy.experience.dataset
+        dataset = with_targets(strategy, strategy.experience.dataset)
         chunks = samples_of(strategy, dataset.eval()).chunks(strategy.eval_mb_size)
         with evaluating(strategy.model):
             logits = torch.cat([strategy.model(x) for x, _ in chunks]).cpu()

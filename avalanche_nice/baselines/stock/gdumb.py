@@ -14,7 +14,7 @@ from avalanche_nice.baselines.shared.memory import host_rng
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.shared.settings import Count, NonNegative, Positive, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
-from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import Criterion, criterion_of
 from avalanche_nice.training.checks import count_outputs
 
@@ -27,8 +27,6 @@ class GDumb(ReplayBaseline, stock.GDumb):
     `train_epochs` counts passes over the memory. The rate moves between the optimizer's and `min_lr`
     (a tenth of it by default). `cutmix_alpha` turns CutMix on; the paper uses 1.0 for colour images.
     """
-
-    _row_name = "Memory entry"
 
     @checks_settings
     def __init__(
@@ -117,16 +115,17 @@ class _InPlaceGDumbPlugin(GDumbPlugin):
     """Avalanche swaps the model for a copy, which leaves the user holding an outdated one."""
 
     def before_train_dataset_adaptation(self, strategy: GDumb, **kwargs: Any) -> None:
+        samples = samples_of(strategy, strategy.experience.dataset.train())
         if self.init_model is None:
             # A lazy layer gets its first weights from a first pass.
-            count_outputs(
-                strategy.model, samples_of(strategy, strategy.experience.dataset, cached=False).example
-            )
+            count_outputs(strategy.model, samples.example)
             self.init_model: Any = copy.deepcopy(strategy.model)
+        for model in (strategy.model, self.init_model):
+            strategy.model_adaptation(model)
+        # Before the model is wiped and the memory takes the samples in.
+        strategy.check_episode(samples)
         strategy.model.load_state_dict(self.init_model.state_dict())
-        strategy.model_adaptation(self.init_model)
 
     def after_train_dataset_adaptation(self, strategy: GDumb, **kwargs: Any) -> None:
-        # The same as Avalanche's, without its call to a deprecated method.
-        self.storage_policy.post_adapt(strategy, strategy.experience)
+        self.storage_policy.update_from_dataset(with_targets(strategy, strategy.experience.dataset), strategy)
         strategy.adapted_dataset = self.storage_policy.buffer.train()

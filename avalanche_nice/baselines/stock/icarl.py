@@ -17,7 +17,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 from avalanche_nice.baselines.shared.network import bytes_of, intercepting, output_layer_name
 from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
-from avalanche_nice.strategies.datasets import samples_of
+from avalanche_nice.strategies.datasets import classes_of, samples_of
 from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
 from avalanche_nice.training import checks
 from avalanche_nice.training.samples import Samples
@@ -151,7 +151,7 @@ class _Exemplars(SupervisedPlugin):
         self._learning: Any = None  # The dataset of the episode under way.
 
     def after_train_dataset_adaptation(self, strategy: ICaRL, **kwargs: Any) -> None:
-        self._classes = sorted({int(label) for label in strategy.experience.dataset.targets})
+        self._classes = classes_of(strategy, strategy.experience.dataset)
         checks.check_classes_are_new(self._classes, self._episode_classes)
         if (needed := len(self.by_class) + len(self._classes)) > strategy.mem_size:
             raise ValueError(

@@ -17,6 +17,7 @@ from avalanche_nice.sleep.stimulus import InputStatistics
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.training.checks import NonFiniteError
+from avalanche_nice.training.frozen import FrozenModes
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
 
@@ -39,6 +40,8 @@ class SleepPlugin(SupervisedPlugin):
         self.when = when
         self.settings = SleepSettings(**settings)
         self.statistics = InputStatistics(tracks_peak=self.settings.stimulus == "active")
+        self.rewritten_layers = self.settings.layers or ()
+        self._frozen_modes = FrozenModes()
         self.episodes = 0
         self.seed = derived_generator().initial_seed()
         # Of the latest sleep phase.
@@ -58,6 +61,10 @@ class SleepPlugin(SupervisedPlugin):
         head = find_head(_model_of(strategy), _episode_samples(strategy).example, self.settings.layers)
         self.settings.per_layer(len(head.layers))
         self._is_due(strategy)
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        # One of Avalanche's own strategies would let a frozen backbone's statistics drift.
+        self._frozen_modes.follow(strategy.model)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         try:
