@@ -56,6 +56,11 @@ def module_of(node: fx.Node) -> nn.Module | None:
     return owner.get_submodule(str(node.target)) if owner and node.op == "call_module" else None
 
 
+def path_of(node: fx.Node) -> str:
+    """The name under which the user knows the node's module or parameter; for other nodes, torch.fx's."""
+    return node.meta.get("path", node.name)
+
+
 def raw_name(node: fx.Node) -> str:
     module = module_of(node)
     return type(module).__name__ if module is not None else getattr(node.target, "__name__", str(node.target))
@@ -97,9 +102,9 @@ def is_in_place(node: fx.Node) -> bool:
 def refusal(node: fx.Node, reason: str) -> UnsupportedModelError:
     """An error that names the node as the user knows it."""
     if node.op == "call_module":
-        place = f"'{node.target}' ({raw_name(node)})"
+        place = f"'{path_of(node)}' ({raw_name(node)})"
     elif node.op == "get_attr":
-        place = f"the parameter '{node.target}'"
+        place = f"the parameter '{path_of(node)}'"
     else:
         stack = list(node.meta.get("nn_module_stack", {}).values())
         place = f"{raw_name(node)}() in " + (f"'{stack[-1][0]}'" if stack else "the model's forward")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -66,7 +66,7 @@ class NeuronGraph:
         self.front = _front(traced, [inlet.node for inlet in self.inlets])
         self.front_modules = [module for node in self.front.graph.nodes if (module := module_of(node))]
         self._check_outputs()
-        self.recordings = {recording.name: recording for recording in self._recordings()}
+        self.recordings = _by_name(list(self._recordings()))
 
         # Neurons of layers that are tied together form a family, which is selected and widened as one.
         own = [each.labels[each.created] for each in self.creators]
@@ -134,6 +134,17 @@ def upstream(operations: list[Operation], roots: list[Operation]) -> list[Operat
             found.append(operation)
             wanted.update(operation.inputs)
     return found[::-1]
+
+
+def _by_name(recordings: list[Recording]) -> dict[str, Recording]:
+    """A user's layer may be named like the input or the output; the earlier of the two gets its role added."""
+    named: dict[str, Recording] = {}
+    for recording in reversed(recordings):
+        name = recording.name
+        while name in named:
+            name = f"{name} ({recording.role})"
+        named[name] = replace(recording, name=name)
+    return dict(reversed(named.items()))
 
 
 def _is_layer(operation: Parametric) -> bool:

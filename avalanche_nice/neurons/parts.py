@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from avalanche_nice.neurons.catalogue import path_of
 from avalanche_nice.neurons.pieces import Piece, SparsePiece
 
 INPUT = -1
@@ -23,7 +24,7 @@ class Operation:
 
     @property
     def name(self) -> str:
-        return str(self.node.target) if self.node.op == "call_module" else self.node.name
+        return path_of(self.node)
 
     @property
     def is_noisy(self) -> bool:

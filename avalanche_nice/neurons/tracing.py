@@ -17,6 +17,7 @@ from avalanche_nice.neurons.catalogue import (
     is_known_layer,
     kind_of,
     module_of,
+    path_of,
     refusal,
 )
 from avalanche_nice.training.checks import check_not_compiled, evaluating
@@ -80,10 +81,10 @@ class _OneInput(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         vars(self).update(vars(model))
-        self.__dict__["_call_model"] = copy.copy(model).forward
+        self.__call_model = copy.copy(model).forward
 
     def forward(self, x: Any) -> Any:
-        return self._call_model(x)  # type: ignore[operator]
+        return self.__call_model(x)
 
 
 def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) -> fx.GraphModule:
@@ -109,9 +110,20 @@ def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) 
             raise UnsupportedModelError(
                 "The model's forward draws random numbers; move augmentation to the dataset's transform."
             )
-    traced = fx.GraphModule(root, graph)
+    traced = fx.GraphModule(_rename_members(root, graph), graph)
     _follow_in_place_results(traced.graph)
     return traced
+
+
+def _rename_members(root: nn.Module, graph: fx.Graph) -> dict[str, Any]:
+    """The user's names would become attributes and variables of fx's code, which has its own."""
+    members: dict[str, Any] = {}
+    for node in graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            name = f"member_{len(members)}"
+            members[name], node.meta["path"] = attribute(root, node.target), node.target
+            node.target = node.name = name
+    return members
 
 
 def _follow_in_place_results(graph: fx.Graph) -> None:
@@ -156,7 +168,8 @@ def _feeds_learners(traced: fx.GraphModule, node: fx.Node) -> bool:
 
 def _pair_with_training(traced: fx.GraphModule, training: fx.GraphModule) -> None:
     for node, twin in zip(traced.graph.nodes, training.graph.nodes, strict=False):
-        if node.op != twin.op or (node.op != "get_attr" and node.target != twin.target):
+        is_same = node.target == twin.target and (node.op != "call_module" or path_of(node) == path_of(twin))
+        if node.op != twin.op or not is_same:
             raise refusal(
                 twin,
                 "it runs in train mode only. Turn off auxiliary outputs, and move augmentation to the "

@@ -72,7 +72,7 @@ class Growth:
             raise ValueError(
                 f"No trainable layer is named {min(unknown)!r}; choose from {', '.join(by_name)}."
             )
-        require_at_least(1, **extra)
+        require_at_least(1, **{f"extra[{name!r}]": count for name, count in extra.items()})
         counts = {by_name[name]: count for name, count in extra.items()}
         extra = {name: counts[family] for name, family in by_name.items() if family in counts}
         _require_no_learners(network)
