@@ -137,7 +137,7 @@ def upstream(operations: list[Operation], roots: list[Operation]) -> list[Operat
 
 
 def _by_name(recordings: list[Recording]) -> dict[str, Recording]:
-    """A user's layer may be named like the input or the output; the earlier of the two gets its role added."""
+    """A layer may be named like the input or the output; the earlier of the two gets its role added."""
     named: dict[str, Recording] = {}
     for recording in reversed(recordings):
         name = recording.name

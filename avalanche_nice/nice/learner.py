@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_nice.neurons.snapshot import Snapshot
+from avalanche_nice.neurons.snapshot import ModelSnapshot
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice import health
 from avalanche_nice.nice.classes import ClassTable
@@ -90,7 +90,7 @@ class Learner:
             self.begin_episode(samples, optimizer)
             _add_new_weights(optimizer, self.model)
             for epoch in range(epochs):
-                self.begin_epoch(epoch, epochs)
+                self.begin_epoch(epoch, epochs, len(batches))
                 for rows in batches.index_batches():
                     logits, loss = self.step(rows, criterion)
                 self.write_back()
@@ -127,15 +127,19 @@ class Learner:
             self.prepare(samples)
         network, learners = self._recruit(samples)
         data = EpisodeData(network, samples, cache_bytes, unaugmented)
+        self._copy_unfrozen_weights()
         self.phases = Phases(data, self.classes.current, optimizer)
         self.phases.begin(learners)
         health.warn_of_used_up_layers(network, self.classes.number)
 
-    def begin_epoch(self, epoch: int, epochs: int) -> None:
-        """Start the next phase if it is due. Epochs left over go to the last phase."""
-        self.require_phases().follow_changes()
-        length = self.epochs_per_phase(epochs)
-        if epoch > 0 and epoch % length == 0 and epoch + length <= epochs:
+    def begin_epoch(self, epoch: int, epochs: int, steps_per_epoch: int) -> None:
+        """Start the next phase if it is due. Epochs left over go to the last phase; a lone one is halved."""
+        phases, length = self.require_phases(), self.epochs_per_phase(epochs)
+        phases.follow_changes()
+        self._copy_unfrozen_weights()
+        if epochs == 1:
+            phases.selects_after = steps_per_epoch // 2 or None
+        elif epoch > 0 and epoch % length == 0 and epoch + length <= epochs:
             self.select()
 
     def select(self) -> None:
@@ -172,9 +176,7 @@ class Learner:
         # An episode that ended in phase 1 would take the whole network.
         if len(phases.ages) == 1:
             self.select()
-        health.warn_if_nothing_was_learned(
-            phases.data, self.classes.current, self.classes.number, last_logits
-        )
+        health.warn_if_nothing_was_learned(phases, self.classes, last_logits)
         self._mature(phases.data)
 
     def undo_episode(self) -> None:
@@ -203,7 +205,7 @@ class Learner:
 
     def epochs_per_phase(self, epochs: int) -> int:
         length = self.phase_epochs or max(epochs // PHASES, 1)
-        if epochs < 2 * length:
+        if 1 < epochs < 2 * length:
             raise ValueError(
                 f"train_epochs={epochs} is too few for phases of {length} epoch(s): NICE trains before "
                 f"and after it selects neurons. Use at least {2 * length} epochs, or a smaller phase_epochs."
@@ -288,7 +290,12 @@ class Learner:
         had_network = self.network is not None
         network = self._attach(samples)
         self._start = _EpisodeStart(
-            samples, Snapshot(self.model), network, network.analysis(), had_network, self.growth.state_dict()
+            samples,
+            ModelSnapshot(self.model),
+            network,
+            network.analysis(),
+            had_network,
+            self.growth.state_dict(),
         )
         self.classes.open(samples.labels.unique().tolist())
         return network
@@ -308,8 +315,14 @@ class Learner:
         self.classes.open(classes)
         return network, rule.recruit(network.graph, network.ages, classes)
 
+    def _copy_unfrozen_weights(self) -> None:
+        if self._start is not None:
+            self._start.model.copy_trainable_weights()
+
     def _count_step(self) -> Phases:
         phases = self.require_phases()
+        if phases.n_steps == phases.selects_after:
+            self.select()
         phases.n_steps += 1
         return phases
 
@@ -338,7 +351,7 @@ class Learner:
 @dataclass(frozen=True)
 class _EpisodeStart:
     samples: Samples  # Held so that the dataset need not be read again for `begin_episode`.
-    model: Snapshot
+    model: ModelSnapshot
     network: AgedNetwork
     analysis: dict[str, Any]
     had_network: bool

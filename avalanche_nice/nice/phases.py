@@ -22,6 +22,8 @@ class Phases:
         self.optimizer = optimizer
         self.ages: list[Tensor] = []  # One vector for each phase so far.
         self.n_steps = 0
+        self.selects_after: int | None = None  # A number of steps, where a phase ends in mid-epoch.
+        self.first_logits: Tensor | None = None
         self._outputs = torch.tensor(classes, device=data.samples.device)
         self._mature = MatureActivations(data)
         self._compact: CompactStep | None = None
@@ -39,6 +41,8 @@ class Phases:
 
     def logits_for_loss(self, own: Tensor) -> Tensor:
         """What the criterion gets on either step, from the logits of the episode's classes."""
+        if self.first_logits is None:
+            self.first_logits = own.detach().clone()
         n_outputs = self.network.graph.output.shape[0]
         return own.new_full((len(own), n_outputs), OTHER_LOGIT).index_copy_(1, self._outputs, own)
 

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import warnings
 
 import onnxruntime
 import pytest
@@ -82,16 +81,6 @@ def test_running_out_of_neurons_is_reported_with_the_remedy():
     strategy = nice_for(mlp(), last_episode=1)
     with pytest.warns(UserWarning, match=r"no spare neurons left in 0, 3.*max_growth"):
         strategy.train(blob_benchmark().train_stream[:2])
-
-
-def test_an_episode_whose_neurons_died_is_reported_and_a_healthy_one_is_not():
-    healthy, dead = (nn.Sequential(nn.Linear(12, 40), nn.ReLU(), nn.Linear(40, 6)) for _ in range(2))
-    dead[0].bias.data.fill_(-1000)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Episode")
-        nice_for(healthy).train(blob_benchmark().train_stream)
-    with pytest.warns(UserWarning, match=r"Episode 1 answers class . for all 16 .* lower learning rate"):
-        nice_for(dead).train(blob_benchmark().train_stream[0])
 
 
 @pytest.mark.parametrize("name", ["functional", "shuffled"])

@@ -224,7 +224,6 @@ def test_inputs_of_another_size_can_be_learned_and_predicted():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train_epochs": 1, "phase_epochs": None}, "at least 2 epochs"),
         ({"train_epochs": 5, "phase_epochs": 5}, "at least 10 epochs"),
         ({"activation_fraction": 1.4}, r"activation_fraction=1.4.*\(0, 1\]"),
         ({"memory_per_class": 0}, "memory_per_class=0"),

@@ -1,5 +1,6 @@
 """NICE's learner at Avalanche's hooks: one plugin for learning, and one for answering."""
 
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -74,7 +75,8 @@ class AgingPlugin(SupervisedPlugin):
     def before_training_epoch(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.require_phases().optimizer = strategy.optimizer
         if not is_stopping(strategy):
-            self.learner.begin_epoch(strategy.clock.train_exp_epochs, strategy.train_epochs)
+            steps = length_hint(strategy.dataloader)
+            self.learner.begin_epoch(strategy.clock.train_exp_epochs, strategy.train_epochs, steps)
 
     def before_forward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.begin_masked_step().hold_front()
