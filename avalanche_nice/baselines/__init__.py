@@ -12,3 +12,18 @@ from avalanche_nice.baselines.stock.gdumb import GDumb
 from avalanche_nice.baselines.stock.icarl import ICaRL
 
 __all__ = ["AGEM", "DER", "ER", "FDR", "XDER", "ColourViews", "GDumb", "ICaRL", "Naive", "TAMiL"]
+
+# The names by which configs and commands know the baselines, and their own default training settings.
+BASELINES: dict[str, type] = {
+    "xder": XDER,
+    "fdr": FDR,
+    "tamil": TAMiL,
+    "er": ER,
+    "der": DER,
+    "gdumb": GDumb,
+    "agem": AGEM,
+    "icarl": ICaRL,
+    "naive": Naive,
+    "joint": Naive,
+}
+OWN_DEFAULTS: dict[str, dict[str, object]] = {"gdumb": {"epochs": 500}}

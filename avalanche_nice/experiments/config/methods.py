@@ -11,7 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from torch import nn
 
-from avalanche_nice.baselines import ColourViews
+from avalanche_nice.baselines import BASELINES, OWN_DEFAULTS, ColourViews
 from avalanche_nice.baselines.shared.settings import checked_setting
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
@@ -23,23 +23,14 @@ STRATEGIES = {
     "nice": "avalanche_nice.strategies.nice:NICE",
     "nice-logistic": "avalanche_nice.strategies.nice:NICE",
     "sleep": "avalanche_nice.strategies.sleep:Sleep",
-    "xder": "avalanche_nice.baselines:XDER",
-    "fdr": "avalanche_nice.baselines:FDR",
-    "tamil": "avalanche_nice.baselines:TAMiL",
-    "er": "avalanche_nice.baselines:ER",
-    "der": "avalanche_nice.baselines:DER",
-    "gdumb": "avalanche_nice.baselines:GDumb",
-    "agem": "avalanche_nice.baselines:AGEM",
-    "icarl": "avalanche_nice.baselines:ICaRL",
-    "naive": "avalanche_nice.baselines:Naive",
-    "joint": "avalanche_nice.baselines:Naive",
+    **{name: f"{kind.__module__}:{kind.__name__}" for name, kind in BASELINES.items()},
 }
 EVAL_BATCH_SIZE = 256
 
 # These beat the config's shared keys, and yield to the method's own settings.
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "nice-logistic": {"detector": "logistic"},
-    "gdumb": {"epochs": 500},
+    **OWN_DEFAULTS,
 }
 _SET_BY_THE_RUN = {
     *("self", "model", "optimizer", "criterion", "train_mb_size", "train_epochs"),
