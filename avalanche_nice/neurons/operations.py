@@ -55,7 +55,11 @@ class Weighted(Parametric):
         blocks = part.blocks(self.inputs[0]) or [(part.zeros(self.inputs[0]), channels[:0])]
         total = None
         for source, columns in blocks:
-            block = self._block(part, channels, columns, with_bias=total is None)
+            block: Any = self._block(part, channels, columns, with_bias=total is None)
+            if part.builder.training and _overruns_onednn(block):
+                steps = (..., *(slice(None, None, step) for step in block.stride))
+                source = part.builder.graph.call_function(operator.getitem, (source, steps))
+                block.stride = (1,) * len(block.stride)
             result = part.builder.call(block, source)
             total = (
                 result if total is None else part.builder.graph.call_function(operator.add, (total, result))
@@ -87,6 +91,17 @@ class Weighted(Parametric):
                 raise refusal(self.node, "a grouped convolution cannot be widened.")
             resize(self.module, rows, origins[0], silent_rows=protected[self.labels].nonzero()[:, 0])
         return rows
+
+
+def _overruns_onednn(layer: Any) -> bool:
+    """A strided 1x1 convolution on fewer channels than a vector holds. Its input must be thinned first.
+
+    On channels-last inputs its weight gradient crashes, hangs or is wrong:
+    https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    is_strided = max(getattr(layer, "stride", (1,))) > 1
+    is_pointwise = is_strided and max(layer.kernel_size) == 1
+    return is_pointwise and layer.in_channels < 16 and (layer.padding == "valid" or not any(layer.padding))
 
 
 @dataclass(eq=False, kw_only=True)
