@@ -8,6 +8,7 @@ from torch import Tensor
 
 from avalanche_nice.neurons.graph import NeuronGraph
 from avalanche_nice.nice.network import AgedNetwork, Front, Tap, positions_of
+from avalanche_nice.training.devices import spare_bytes
 from avalanche_nice.training.samples import Samples
 
 _PASS_BYTES = 24 * 2**20
@@ -39,9 +40,8 @@ class EpisodeData:
         self._unaugmented = unaugmented
         self.graph = network.graph_for(samples.example.shape[1:])
         self.front = Front(self.graph)
-        self.room = 0 if samples.is_random else cache_bytes - samples.cached_bytes
-        if samples.device.type == "cuda":
-            self.room = min(self.room, torch.cuda.mem_get_info(samples.device)[0] // 2)
+        wanted = 0 if samples.is_random else cache_bytes - samples.cached_bytes
+        self.room = spare_bytes(samples.example, wanted)
         self._inlets: list[RowCache] = []
         has_backbone = any(True for _ in self.front.parameters())
         size = sum(self.bytes_for(inlet.shape[0], inlet.shape) for inlet in self.graph.inlets)

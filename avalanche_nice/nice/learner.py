@@ -159,7 +159,7 @@ class Learner:
 
         The model lags behind until `write_back`.
         """
-        return self._count_step().compact_step(criterion)(rows, criterion, batch)
+        return self._count_step().compact_step()(rows, criterion, batch)
 
     def begin_masked_step(self) -> MaskedStep:
         """In place of `step`, for a caller that runs the whole model and the optimizer itself."""

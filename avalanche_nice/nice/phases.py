@@ -5,7 +5,7 @@ from torch import Tensor
 
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.steps.compact import CompactStep, Criterion, MatureActivations
+from avalanche_nice.nice.steps.compact import CompactStep, MatureActivations
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import fix_statistics
 
@@ -53,7 +53,7 @@ class Phases:
         self._masked = self._masked or MaskedStep(self.network)
         return self._masked
 
-    def compact_step(self, criterion: Criterion) -> CompactStep:
+    def compact_step(self) -> CompactStep:
         """It holds the newest weights from now until `write_back`."""
         if self._compact is None or self._compact.optimizer.original is not self.optimizer:
             self.write_back()
@@ -63,7 +63,7 @@ class Phases:
             return self._compact
         else:
             self._compact.learners.read()
-        self._compact.follow_settings(criterion)
+        self._compact.learners.follow_modes()
         self._compact_is_ahead = True
         return self._compact
 

@@ -7,6 +7,7 @@ import warnings
 from functools import cache
 
 import torch
+from torch import Tensor
 
 _PROBE_SECONDS = 300
 
@@ -46,6 +47,15 @@ def choose_devices(name: str) -> list[str]:
         if problem:
             warnings.warn(f"cuda:{gpu} is not used: {problem}.", stacklevel=2)
     return usable or ["cpu"]
+
+
+def spare_bytes(like: Tensor, wanted: int) -> int:
+    """How much of `wanted` a cache may take beside this tensor. Training, and other jobs, need the rest."""
+    if not like.is_cuda:
+        return wanted
+    free, _ = torch.cuda.mem_get_info(like.device)
+    reusable = torch.cuda.memory_reserved(like.device) - torch.cuda.memory_allocated(like.device)
+    return min(wanted, (free + reusable) // 2)
 
 
 def _unusable(device: torch.device, problem: str) -> ValueError:

@@ -1,6 +1,7 @@
 """Batched random access to a dataset, from cached tensors wherever that gives the same data."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from avalanche_nice.training.devices import spare_bytes
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 from avalanche_nice.training.reading import Reader, bulk_reader, collate_of, read_items
 
@@ -47,8 +49,11 @@ class Samples:
         self.columns: list[Tensor] | None = None
         with preserved_randomness():
             self.is_random = self._probe(probe_size)
-            if not self.is_random and len(self) * self.example[0].nbytes <= cache_bytes:
-                self._cache()
+            room = spare_bytes(self.example, cache_bytes)
+            if not self.is_random and len(self) * self.example[0].nbytes <= room:
+                # Another job on the GPU may have taken the room since.
+                with suppress(torch.OutOfMemoryError):
+                    self._cache()
 
     def __len__(self) -> int:
         return len(self.dataset)

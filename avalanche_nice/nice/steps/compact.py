@@ -1,7 +1,6 @@
 """The fast path: training only the learners' rows, on cached activations of the mature neurons."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
 from avalanche_nice.nice.ages import LEARNING, MATURE
 from avalanche_nice.nice.episode import EpisodeData, RowCache
 from avalanche_nice.nice.steps.statistics import is_ours
-from avalanche_nice.training.graphs import GraphedStep
+from avalanche_nice.training.graphs import GraphedStep, constants_of
 from avalanche_nice.training.mirror import MirroredOptimizer
 from avalanche_nice.training.samples import Samples
 
@@ -110,28 +109,16 @@ class CompactStep:
             loss.backward()
             return output.detach(), loss.detach()
 
-        self._gradients = GraphedStep(gradients, self.optimizer.parameters)
-        self._captured: object = None
-
-    def follow_settings(self, criterion: Any) -> None:
-        """A CUDA graph fixes what Python decided, which a plugin may have changed since it last ran."""
-        self.learners.follow_modes()
-        is_stock = type(criterion) is torch.nn.CrossEntropyLoss
-        loss = (
-            (id(criterion.weight), criterion.label_smoothing, criterion.reduction) if is_stock else object()
-        )
-        decided = (loss, [small.training for small, _ in self.learners.followers])
-        if decided != self._captured:
-            self._captured = decided
-            self._gradients.forget_graph()
+        self._gradients = GraphedStep(gradients, self.optimizer.parameters, data.network.model)
 
     def __call__(
         self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None
     ) -> tuple[Tensor, Tensor]:
-        """Learn from these rows; return the logits and the loss, which the next step may overwrite."""
+        """Learn from these rows; return the logits and the loss."""
         self._loss_function = criterion
         extra = (batch or self._samples.batch(rows))[:2] if self.needs_inputs else []
-        results = self._gradients(rows.to(self._samples.device), *extra)
+        constants = constants_of(criterion), [small.training for small, _ in self.learners.followers]
+        results = self._gradients(rows.to(self._samples.device), *extra, constants=constants)
         self.optimizer.step()
         return results[0], results[1]
 

@@ -182,7 +182,7 @@ class NICE(Strategy):
     def _compact_epoch(self, learner: Learner, **kwargs: Any) -> None:
         phases, criterion = learner.require_phases(), criterion_of(self)
         phases.optimizer = self.optimizer
-        needs_batches = phases.compact_step(criterion).needs_inputs or is_watched(self)
+        needs_batches = phases.compact_step().needs_inputs or is_watched(self)
         row_batches = self.dataloader.index_batches()
         if not needs_batches:
             for rows in row_batches:
@@ -195,9 +195,7 @@ class NICE(Strategy):
                 break
             self.mbatch = batch
             self._before_training_iteration(**kwargs)
-            self.mb_output, self.loss = (
-                each.clone() for each in learner.step(rows, criterion_of(self), batch)
-            )
+            self.mb_output, self.loss = learner.step(rows, criterion_of(self), batch)
             if shares_weights:
                 learner.write_back()
             self._after_training_iteration(**kwargs)
