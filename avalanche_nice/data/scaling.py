@@ -10,28 +10,40 @@ from avalanche_nice.data.examples import Examples, Source
 from avalanche_nice.data.splits import Split
 
 _MOST_VALUES_MEASURED = 2**24
-# No measurement lies this many deviations out, and float32 has little room left for its square.
+# No measurement lies this many deviations out.
 _LARGEST_SCALED = 1e12
+_KNEE = 5.0
 
 
 class Scaling(nn.Module):
-    """(raw - offset) / scale, with one pair for each channel or table column."""
+    """(raw - offset) / scale, with one pair for each channel or table column.
+
+    Beyond a `knee`, if there is one, values grow only as a logarithm. A later class can lie a thousand
+    deviations from the first episode, and gradients of that size would wreck what has been learned.
+    """
 
     offset: Tensor
     scale: Tensor
+    knee: Tensor | None
 
-    def __init__(self, offset: Tensor, scale: Tensor) -> None:
+    def __init__(self, offset: Tensor, scale: Tensor, knee: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("offset", offset)
         self.register_buffer("scale", scale)
+        self.register_buffer("knee", knee)
 
     @classmethod
     def before_training(cls, source: Source, split: Split, normalize: str, joint: bool = False) -> "Scaling":
         """A user's data is measured on the first episode. The papers measure all that they train on."""
         rows = split.train if joint or source.is_standard else split.train.of_classes(split.episodes[0])
         scaling = cls.fitted(source.train.inputs, rows.indices, normalize)
-        for part in () if source.is_standard else source.parts:
+        if source.is_standard:
+            return scaling
+        for part in source.parts:
             scaling.check(part, part.name)
+        # Bytes are bounded, and colour augmentation must be able to undo their scaling.
+        if normalize != "none" and source.train.inputs.dtype != np.uint8:
+            scaling.knee = torch.tensor(_KNEE)
         return scaling
 
     @classmethod
@@ -64,7 +76,13 @@ class Scaling(nn.Module):
             )
 
     def forward(self, raw: Tensor) -> Tensor:
-        return (raw - self.offset) / self.scale
+        scaled = (raw - self.offset) / self.scale
+        if self.knee is None:
+            return scaled
+        size = scaled.abs()
+        return torch.where(
+            size > self.knee, scaled.sign() * (self.knee + (size - self.knee + 1).log()), scaled
+        )
 
     def read(self, inputs: np.ndarray, rows: np.ndarray | slice | int) -> Tensor:
         return self.forward(torch.from_numpy(np.array(inputs[rows], dtype=np.float32, order="C")))

@@ -55,6 +55,7 @@ class Split:
     episodes: list[list[str]]
     train: Rows
     test: Rows | None
+    is_validation: bool = False
 
     @property
     def class_names(self) -> list[str]:
@@ -79,6 +80,7 @@ def split_source(source: Source, settings: DataSettings, seed: int) -> Split:
         episodes,
         Rows(train, _first_rows(train_rows, episodes, settings.train_per_class, settings.train_per_episode)),
         Rows(test, _first_rows(test_rows, episodes, settings.test_per_class, None)),
+        is_validation=settings.validation_fraction > 0,
     )
 
 

@@ -63,7 +63,8 @@ def _describe_split(source: Source, split: Split) -> str:
     if split.test is None:
         return f"{text}, and no test data"
     origin = "held out" if split.test.examples is source.train else f"from {split.test.examples.name}"
-    return f"{text}, and {len(split.test.indices)} to score on, {origin}"
+    purpose = " for validation, with the test data left unused" if split.is_validation else ""
+    return f"{text}, and {len(split.test.indices)} to score on, {origin}{purpose}"
 
 
 def _left_out(source: Source, split: Split) -> list[str]:

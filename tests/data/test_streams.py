@@ -81,6 +81,13 @@ def test_later_episodes_change_no_earlier_input_and_equal_inputs_stay_on_one_sid
     assert not set(inputs[long.train.rows, 0]) & set(inputs[long.test.rows, 0])
 
 
+def test_values_far_from_the_first_episode_grow_as_a_logarithm():
+    scaling = stream_of([0, 1] * 2, numbered([0, 1]), normalize="standard").scaling
+    # The first episode holds 0 and 2: mean 1, deviation 1.
+    scaled = scaling(torch.tensor([[-3.0], [6], [1005], [-1003]]))
+    assert scaled.flatten().tolist() == pytest.approx([-4, 5, 5 + np.log(1000), -5 - np.log(1000)])
+
+
 def test_a_class_without_test_samples_is_left_out_of_the_score():
     benchmark = stream_of([0, 1, 2, 3] * 2, numbered([0, 2, 3])).benchmark()
     assert [list(each.dataset.targets) for each in benchmark.test_stream] == [[0], [2, 3]]
