@@ -175,7 +175,7 @@ def _first_rows(
         if len(own) == 0:
             raise ValueError(
                 f"The episode of classes {', '.join(classes)} has no test samples. "
-                "Add some, or leave it out of data.episodes."
+                "Add some that differ from its training samples, or leave it out of data.episodes."
             )
         if lost := [name for name in classes if len(rows[name]) and rows[name][0] > own[-1]]:
             raise ValueError(f"data.train_per_episode leaves no sample of {lost[0]!r}; use train_per_class.")
