@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from avalanche_nice.sleep.head import Head, find_head
-from avalanche_nice.sleep.layer import Layer
+from avalanche_nice.sleep.layer import LayerArrays
 from avalanche_nice.sleep.phase import run_phase
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics, Stimulus
@@ -115,7 +115,7 @@ def sleep_head(
     if not all_finite(before):
         raise NonFiniteError("Awake training diverged: a weight is NaN or infinite; lower the learning rate")
     layers = [
-        Layer(_copy_of(module.weight), None if module.bias is None else _copy_of(module.bias), gain)
+        LayerArrays(_copy_of(module.weight), None if module.bias is None else _copy_of(module.bias), gain)
         for module, gain in zip(modules, head.gains, strict=True)
     ]
     stimulus = Stimulus(statistics, head.image_size, settings)

@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from avalanche.models import TrainEvalModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -57,8 +56,9 @@ def find_head(model: nn.Module, example: Tensor, names: Sequence[str] | None = N
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     if unknown := [name for name in names or () if name not in linear]:
         raise ValueError(f"layers names {unknown[0]!r}, but the model's linear layers are {[*linear]}.")
-    if isinstance(model, TrainEvalModel):
-        model = nn.Sequential(model.feature_extractor, model.train_classifier)
+    # Avalanche's TrainEvalModel would leave its linear classifier out in eval mode.
+    if isinstance(classifier := getattr(model, "train_classifier", None), nn.Module):
+        model = nn.Sequential(model.get_submodule("feature_extractor"), classifier)
     chosen = {name: linear[name] for name in names or linear if names or _is_trainable(linear[name])}
     # Enough rows for the noise of a single neuron to take both signs.
     example = example[torch.arange(32) % len(example)]

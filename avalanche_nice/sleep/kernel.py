@@ -14,7 +14,8 @@ and on any thread, and add up only the columns that spiked.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -89,6 +90,14 @@ class SpikingLayer:
         return trace.reshape(len(trace), -1)[:, : len(self.weights)]
 
 
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compiled at the first call and kept on disk, or by each process if numba can write nowhere."""
+    try:
+        return njit(function, cache=True, nogil=True, **options)
+    except RuntimeError:
+        return njit(function, nogil=True, **options)
+
+
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     """Start on a cache line: a vector load that straddles two lines costs double."""
     size = int(np.prod(shape))
@@ -97,7 +106,7 @@ def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     return buffer[start : start + size].reshape(shape)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _transpose_blocks(weights: np.ndarray, columns: np.ndarray) -> None:
     for first in range(0, len(weights), 16):
         rows = weights[first : first + 16]
@@ -107,7 +116,7 @@ def _transpose_blocks(weights: np.ndarray, columns: np.ndarray) -> None:
                 target[i, j] = rows[j, i]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _run_block(
     rows: np.ndarray,
     columns: np.ndarray,
@@ -147,7 +156,7 @@ def _run_block(
     return events[:n_events].copy()
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _trace(
     columns: np.ndarray, currents: np.ndarray, starts: np.ndarray, inputs: np.ndarray, decay: float
 ) -> np.ndarray:
@@ -186,7 +195,7 @@ def _integrate(
             potentials[j] += columns[a, j]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@partial(compiled, error_model="numpy")
 def _update_row(row: np.ndarray, changes: np.ndarray, steepness: np.float32) -> None:
     one = np.float32(1)
     for i in range(len(row)):

@@ -9,7 +9,7 @@ _UNDONE_SHARES = np.linspace(0, 1, 65)
 
 
 @dataclass
-class Layer:
+class LayerArrays:
     """A linear layer in float32. The next one reads `gain * relu(weights @ x + bias)`."""
 
     weights: np.ndarray
@@ -21,7 +21,7 @@ class Layer:
 
 
 def keep_activity(
-    layers: Sequence[Layer], awake: Sequence[Layer], probe: np.ndarray, shares: Sequence[float]
+    layers: Sequence[LayerArrays], awake: Sequence[LayerArrays], probe: np.ndarray, shares: Sequence[float]
 ) -> None:
     """Undo as little of each layer's change as keeps its share of the positive drives on `probe`.
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from avalanche_nice.sleep.kernel import SpikingLayer
-from avalanche_nice.sleep.layer import Layer, keep_activity
+from avalanche_nice.sleep.layer import LayerArrays, keep_activity
 from avalanche_nice.sleep.rules import CALIBRATION_STEPS, SILENT, Calibration, published_rules
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import Stimulus
@@ -19,7 +19,7 @@ STRETCH_CELLS = 2**23
 
 
 def run_phase(
-    layers: Sequence[Layer],
+    layers: Sequence[LayerArrays],
     stimulus: Stimulus,
     settings: SleepSettings,
     *,
@@ -97,7 +97,7 @@ def _times(weights: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 
 def _input_totals(
-    layers: Sequence[Layer], biases: Sequence[np.ndarray], probe: np.ndarray, stimulus: Stimulus
+    layers: Sequence[LayerArrays], biases: Sequence[np.ndarray], probe: np.ndarray, stimulus: Stimulus
 ) -> list[float]:
     """The sum of each layer's inputs when the network is awake, on average."""
     totals = [float(np.maximum(stimulus.mean - stimulus.floor, 0).sum())]

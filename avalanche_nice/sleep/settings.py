@@ -1,19 +1,27 @@
 """The settings of a sleep phase."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal, TypeVar
 
-from avalanche_nice.training.checks import require_at_least
+from pydantic import Field
 
+from avalanche_nice.training.settings import Count, NonNegative, Positive, Whole, validated_setting
+
+Number = TypeVar("Number")
 # One number for all layers, one for each layer, or three: the first layer, those between, the output.
-PerLayer = float | Sequence[float]
-
-STIMULI = ("mean", "window", "active")
+PerLayer = Annotated[
+    Number | Annotated[Sequence[Number], Field(min_length=1)] | None,
+    Field(description="one number, or a list of one for each layer"),
+]
+LayerNames = Annotated[
+    Annotated[Sequence[str], Field(min_length=1)] | None,
+    Field(description="a list of module names, such as ['fc1', 'fc2']"),
+]
+StimulusName = Literal["mean", "window", "active"]
 
 # What a setting left at None stands for. Without `thresholds` the first table applies, with them the second.
-CALIBRATED: dict[str, PerLayer] = {
+CALIBRATED: dict[str, float | Sequence[float]] = {
     "decay": (0.95, 0.98, 0.67),
     "steepness": 20.0,
     "activity": (0.17, 0.08, 0.23),
@@ -21,25 +29,12 @@ CALIBRATED: dict[str, PerLayer] = {
     "potentiation": (0.12, 0.035, 0.3),
     "kept_activity": (0.5, 0.0, 0.0),
 }
-PUBLISHED: dict[str, PerLayer] = {
+PUBLISHED: dict[str, float | Sequence[float]] = {
     "decay": 0.999,
     "steepness": 1000.0,
     "scales": 1.0,
     "increase": 0.01,
     "decrease": 0.001,
-}
-
-_POSITIVE = ("a positive number", lambda value: value > 0)
-_NOT_NEGATIVE = ("a number of at least 0", lambda value: value >= 0)
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "input_rate": _POSITIVE,
-    "window": ("a share of the image's side, in (0, 1]", lambda value: 0 < value <= 1),
-    "decay": ("a value in [0, 1)", lambda value: 0 <= value < 1),
-    "activity": ("a value in (0, 1)", lambda value: 0 < value < 1),
-    "kept_activity": ("a value in [0, 1]", lambda value: 0 <= value <= 1),
-    "thresholds": _POSITIVE,
-    "scales": _POSITIVE,
-    **dict.fromkeys(("steepness", "depression", "potentiation", "increase", "decrease"), _NOT_NEGATIVE),
 }
 
 
@@ -70,38 +65,27 @@ class SleepSettings:
         decrease: With `thresholds` only. Loss of every other weight.
     """
 
-    layers: Sequence[str] | None = None
-    steps: int = 1000
-    extra_steps: int = 0
-    stimulus: str = "mean"
-    window: float = 0.4
-    input_rate: float = 220.0
-    decay: PerLayer | None = None
-    steepness: PerLayer | None = None
-    activity: PerLayer | None = None
-    depression: PerLayer | None = None
-    potentiation: PerLayer | None = None
-    kept_activity: PerLayer | None = None
-    thresholds: PerLayer | None = None
-    scales: PerLayer | None = None
-    increase: PerLayer | None = None
-    decrease: PerLayer | None = None
+    layers: LayerNames = None
+    steps: Count = 1000
+    extra_steps: Whole = 0
+    stimulus: StimulusName = "mean"
+    window: Annotated[float, Field(gt=0, le=1, description="a share of the image's side")] = 0.4
+    input_rate: Positive = 220.0
+    decay: PerLayer[Annotated[float, Field(ge=0, lt=1)]] = None
+    steepness: PerLayer[NonNegative] = None
+    activity: PerLayer[Annotated[float, Field(gt=0, lt=1)]] = None
+    depression: PerLayer[NonNegative] = None
+    potentiation: PerLayer[NonNegative] = None
+    kept_activity: PerLayer[Annotated[float, Field(ge=0, le=1)]] = None
+    thresholds: PerLayer[Positive] = None
+    scales: PerLayer[Positive] = None
+    increase: PerLayer[NonNegative] = None
+    decrease: PerLayer[NonNegative] = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, steps=self.steps)
-        require_at_least(0, extra_steps=self.extra_steps)
-        if self.layers is not None and not (isinstance(self.layers, list | tuple) and self.layers):
-            raise ValueError(f"layers={self.layers!r} is not a list of module names, such as ['fc1', 'fc2'].")
-        if self.stimulus not in STIMULI:
-            raise ValueError(f"stimulus={self.stimulus!r} is unknown; use one of {', '.join(STIMULI)}.")
-        for name, (allowed, is_allowed) in _RANGES.items():
-            value = getattr(self, name)
-            is_per_layer = name not in ("input_rate", "window")
-            if value is None and is_per_layer:
-                continue
-            numbers = value if is_per_layer and isinstance(value, list | tuple) and value else [value]
-            if not all(isinstance(x, Real) and math.isfinite(x) and is_allowed(float(x)) for x in numbers):
-                raise ValueError(f"{name}={value!r} is out of range; use {allowed}.")
+        for field in fields(self):
+            value = validated_setting(field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
         for name in sorted((CALIBRATED.keys() | PUBLISHED.keys()) - self._defaults.keys()):
             if getattr(self, name) is not None:
                 remedy = "give thresholds too" if self.is_calibrated else "leave thresholds out"
@@ -120,11 +104,11 @@ class SleepSettings:
         return [{name: column[k] for name, column in columns.items()} for k in range(n_layers)]
 
     @property
-    def _defaults(self) -> dict[str, PerLayer]:
+    def _defaults(self) -> dict[str, float | Sequence[float]]:
         return CALIBRATED if self.thresholds is None else {**PUBLISHED, "thresholds": self.thresholds}
 
 
-def _spread(name: str, value: PerLayer, n_layers: int) -> list[float]:
+def _spread(name: str, value: float | Sequence[float], n_layers: int) -> list[float]:
     if not isinstance(value, Sequence):
         return [value] * n_layers
     if len(value) == n_layers:

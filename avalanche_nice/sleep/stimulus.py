@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from avalanche_nice.sleep.kernel import Spikes
+from avalanche_nice.sleep.kernel import Spikes, compiled
 from avalanche_nice.sleep.settings import SleepSettings
 
 # The share of a feature's values that may lie below its floor. One outlier must not set it.
@@ -92,7 +91,7 @@ class Stimulus:
         return Spikes(*_draw(self._probabilities.astype(np.float64), corners, self._window, rng))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _draw(
     probabilities: np.ndarray, corners: np.ndarray, window: tuple[int, int], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:

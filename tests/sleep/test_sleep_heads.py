@@ -5,6 +5,8 @@ import pytest
 import torch
 from avalanche.models import MTSimpleMLP, SimpleMLP
 from helpers import same_weights
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sleep_helpers import mlp
 from torch import nn
 from torch.nn import functional as F
@@ -156,3 +158,16 @@ def test_sleep_that_overflows_is_undone():
     with pytest.raises(ValueError, match="NaN or infinite and was undone"):
         sleep_once(model, torch.rand(5, 8), thresholds=0.1, increase=3e38, decrease=3e38)
     assert same_weights(model, before)
+
+
+@pytest.mark.filterwarnings("error:No neuron fired")
+@settings(max_examples=40)
+@given(
+    widths=st.lists(st.integers(2, 40), min_size=2, max_size=5),
+    exponent=st.integers(-4, 4),
+    shift=st.sampled_from([-100, -1, 0, 1, 100]),
+)
+def test_by_default_every_layer_fires_whatever_the_units_of_inputs_that_vary(widths, exponent, shift):
+    model = mlp(*widths)
+    reports = sleep_once(model, (torch.randn(40, widths[0]) + shift) * 10.0**exponent, seed=0)
+    assert all(report.spikes > 0 for report in reports)

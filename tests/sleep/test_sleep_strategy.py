@@ -105,9 +105,20 @@ def test_joint_training_sleeps_on_all_its_data():
     torch.testing.assert_close(plugin.statistics.mean, tensors_of(*benchmark.train_stream)[0].mean(0))
 
 
-def test_an_end_that_is_never_reached_is_reported():
+@pytest.mark.filterwarnings("error:when='end'")
+def test_a_stream_that_is_joined_late_sleeps_at_its_end():
+    strategy = sleep_for(mlp(12, 20, 6), when="end")
+    for experience, is_last in zip(blob_benchmark().train_stream[1:], (False, True), strict=True):
+        strategy.train(experience)
+        assert bool(strategy.sleep_plugin.reports) == is_last
+
+
+def test_an_end_that_may_still_come_is_reported_and_waited_for():
+    strategy, episodes = sleep_for(mlp(12, 20, 6), when="end"), blob_benchmark().train_stream
     with pytest.warns(UserWarning, match="has not slept.*only 2 of its 3"):
-        sleep_for(mlp(12, 20, 6), when="end").train(blob_benchmark().train_stream[1:])
+        strategy.train([episodes[1], episodes[2]])
+    strategy.train(episodes[0])
+    assert strategy.sleep_plugin.reports
 
 
 def test_an_online_stream_is_refused_before_training():
@@ -236,10 +247,15 @@ def test_rates_and_weight_changes_reach_tensorboard(tmp_path):
     [
         ({"when": "never"}, "when='never'"),
         ({"steps": 0}, "steps=0"),
-        ({"stimulus": "noise"}, "mean, window, active"),
+        ({"stimulus": "noise"}, "'mean', 'window' or 'active'"),
         ({"window": 11}, "share of the image's side"),
         ({"input_rate": float("nan")}, "input_rate=nan"),
-        ({"decay": [0.9, 1.0]}, "decay="),
+        ({"decay": [0.9, 1.0]}, r"decay=\[0.9, 1.0\]: .* less than 1"),
+        ({"decay": 1}, "decay=1: .* less than 1"),
+        ({"steps": True}, "steps=True"),
+        ({"extra_steps": 0.5}, "extra_steps=0.5"),
+        ({"layers": []}, "list of module names"),
+        ({"depression": [1, float("inf")]}, "finite"),
         ({"activity": "high"}, "activity='high'"),
         ({"thresholds": []}, "thresholds="),
         ({"layers": "fc"}, "list of module names"),

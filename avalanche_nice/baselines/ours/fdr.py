@@ -7,8 +7,8 @@ from torch import Tensor
 
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
-from avalanche_nice.baselines.shared.settings import NonNegative, checks_settings
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.settings import NonNegative, checks_settings
 
 
 class FDR(ReplayStrategy):

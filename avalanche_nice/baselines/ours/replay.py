@@ -11,11 +11,11 @@ from torch import Tensor
 from avalanche_nice.baselines.ours.augmentation import RawInputs
 from avalanche_nice.baselines.shared.memory import Memory, draws, host_rng
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.training.batches import Batches
 from avalanche_nice.training.samples import Samples
+from avalanche_nice.training.settings import Count, checks_settings
 
 
 class ReplayStrategy(Strategy):

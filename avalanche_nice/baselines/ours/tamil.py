@@ -11,10 +11,10 @@ from avalanche_nice.baselines.ours.attention import GatedModel, discrepancy
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import reservoir_slots
 from avalanche_nice.baselines.shared.network import bytes_of, output_layer_name
-from avalanche_nice.baselines.shared.settings import Count, NonNegative, checks_settings
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.strategies.rollback import Rollback
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.settings import Count, NonNegative, checks_settings
 
 TEACHER_UPDATE_RATE = 0.05
 TEACHER_DECAY = 0.999

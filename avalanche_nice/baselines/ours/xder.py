@@ -12,9 +12,9 @@ from avalanche_nice.baselines.ours import xder_losses as losses
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.ours.views import random_crops
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
-from avalanche_nice.baselines.shared.settings import NonNegative, Positive, Several, checks_settings
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import check_labels, evaluating
+from avalanche_nice.training.settings import NonNegative, Positive, Several, checks_settings
 
 CONTRASTED_ENTRIES = 64
 # On a CPU, one pass over all views takes nearly twice as long as several of this size.

@@ -9,9 +9,9 @@ from avalanche.training.plugins import AGEMPlugin
 from torch import Tensor
 
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.internals import Criterion, criterion_of
+from avalanche_nice.training.settings import Count, checks_settings
 
 
 class AGEM(ReplayBaseline, stock.AGEM):

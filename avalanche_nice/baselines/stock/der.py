@@ -10,11 +10,11 @@ from avalanche.training.storage_policy import ClassBalancedBuffer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from avalanche_nice.baselines.shared.settings import Count, NonNegative, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.settings import Count, NonNegative, checks_settings
 
 
 class DER(ReplayBaseline, stock.DER):

@@ -8,10 +8,10 @@ from avalanche.training import Replay
 from avalanche.training.plugins import ReplayPlugin
 from torch import Tensor
 
-from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.internals import Criterion
 from avalanche_nice.training.batches import Batches
+from avalanche_nice.training.settings import Count, checks_settings
 
 
 class ER(ReplayBaseline, Replay):

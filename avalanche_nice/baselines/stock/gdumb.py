@@ -12,11 +12,11 @@ from torch import Tensor
 
 from avalanche_nice.baselines.shared.memory import host_rng
 from avalanche_nice.baselines.shared.network import Passes
-from avalanche_nice.baselines.shared.settings import Count, NonNegative, Positive, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import Criterion, criterion_of
 from avalanche_nice.training.checks import count_outputs
+from avalanche_nice.training.settings import Count, NonNegative, Positive, checks_settings
 
 CUTMIX_RATE = 0.5
 

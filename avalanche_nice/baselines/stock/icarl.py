@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from avalanche_nice.baselines.shared.network import bytes_of, intercepting, output_layer_name
-from avalanche_nice.baselines.shared.settings import Count, checks_settings
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import classes_of, samples_of
 from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
 from avalanche_nice.training import checks
 from avalanche_nice.training.samples import Samples
+from avalanche_nice.training.settings import Count, checks_settings
 
 # Scores are negated distances between unit vectors, so this is below any of a class that has a mean.
 _UNSEEN_SCORE = -3.0

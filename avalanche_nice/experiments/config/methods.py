@@ -12,12 +12,12 @@ from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from torch import nn
 
 from avalanche_nice.baselines import BASELINES, OWN_DEFAULTS, ColourViews
-from avalanche_nice.baselines.shared.settings import checked_setting
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
 from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.strategies.internals import Criterion
+from avalanche_nice.training.settings import checked_setting
 
 STRATEGIES = {
     "nice": "avalanche_nice.strategies.nice:NICE",

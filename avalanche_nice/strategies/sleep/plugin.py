@@ -2,12 +2,14 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from avalanche.benchmarks.scenarios.generic_scenario import CLExperience, SizedCLStream
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
 from avalanche.training import JointTraining
+from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
 from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
@@ -20,6 +22,7 @@ from avalanche_nice.training.checks import NonFiniteError
 from avalanche_nice.training.frozen import FrozenModes
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
+from avalanche_nice.training.settings import validated_setting
 
 
 class SleepPlugin(SupervisedPlugin):
@@ -27,7 +30,7 @@ class SleepPlugin(SupervisedPlugin):
 
     Args:
         when: "each" sleeps after every episode; "end" sleeps once as many episodes have been learned as
-            their stream holds.
+            their stream holds, or at the stream's end if only its last part is learned.
         settings: Those of `SleepSettings`.
     """
 
@@ -35,9 +38,7 @@ class SleepPlugin(SupervisedPlugin):
 
     def __init__(self, *, when: str = "each", **settings: Any) -> None:
         super().__init__()
-        if when not in ("each", "end"):
-            raise ValueError(f"when={when!r} is unknown; use 'each' or 'end'.")
-        self.when = when
+        self.when = validated_setting("when", when, Literal["each", "end"])
         self.settings = SleepSettings(**settings)
         self.statistics = InputStatistics(tracks_peak=self.settings.stimulus == "active")
         self.rewritten_layers = self.settings.layers or ()
@@ -51,22 +52,22 @@ class SleepPlugin(SupervisedPlugin):
     def memory_bytes(self) -> int:
         return self.statistics.memory_bytes
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         """Refuse now what would fail after the awake training."""
         if isinstance(strategy.experience, OnlineCLExperience):
             raise ValueError(
                 "A sleep phase after every few samples of an online stream would undo what is learned; train "
                 "on whole experiences, or call sleep_once when you choose."
             )
-        head = find_head(_model_of(strategy), _episode_samples(strategy).example, self.settings.layers)
+        samples, _ = self._episode(strategy)
+        head = find_head(_model_of(strategy), samples.example, self.settings.layers)
         self.settings.per_layer(len(head.layers))
-        self._is_due(strategy)
 
-    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # One of Avalanche's own strategies would let a frozen backbone's statistics drift.
         self._frozen_modes.follow(strategy.model)
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         try:
             self._observe_and_sleep(strategy)
         except NonFiniteError as error:
@@ -88,8 +89,8 @@ class SleepPlugin(SupervisedPlugin):
         self.statistics.load_state_dict(state["statistics"])
         self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
 
-    def _observe_and_sleep(self, strategy: Any) -> None:
-        settings, samples, is_due = self.settings, _episode_samples(strategy), self._is_due(strategy)
+    def _observe_and_sleep(self, strategy: SupervisedTemplate) -> None:
+        settings, (samples, is_due) = self.settings, self._episode(strategy)
         head = find_head(_model_of(strategy), samples.example, settings.layers)
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)
@@ -104,37 +105,37 @@ class SleepPlugin(SupervisedPlugin):
                     publish(strategy, f"Sleep/{figure}/{report.name}", getattr(report, figure), self.episodes)
         self.statistics = statistics
 
-    def _is_due(self, strategy: Any) -> bool:
-        if self.when == "each" or isinstance(strategy, JointTraining):
-            return True
+    def _episode(self, strategy: SupervisedTemplate) -> tuple[Samples, bool]:
+        """The episode's own data, and whether a sleep phase follows it."""
+        if isinstance(strategy, JointTraining):
+            # Its only episode holds the whole stream, of which `experience` is just the first.
+            return samples_of(strategy, strategy.adapted_dataset, cached=False), True
+        # This package's strategies have the data cached, unless a memory replaced it.
+        samples, dataset = getattr(strategy, "samples", None), strategy.experience.dataset
+        if not isinstance(samples, Samples) or len(samples) != len(dataset):
+            samples = samples_of(strategy, dataset, cached=False)
+        return samples, self.when == "each" or self._is_the_end(strategy.experience)
+
+    def _is_the_end(self, experience: CLExperience) -> bool:
         try:
-            return (self.episodes + 1) % len(_whole_stream(strategy.experience)) == 0
+            learned = (self.episodes + 1) % len(_whole_stream(experience))
+            return learned == 0 or (learned >= len(experience.origin_stream) and _ends_its_stream(experience))
         except (TypeError, AttributeError) as error:
             raise ValueError(
                 "when='end' needs a stream of known length; use when='each', or sleep_once after training."
             ) from error
 
 
-def _whole_stream(experience: Any) -> Any:
+def _whole_stream(experience: CLExperience) -> SizedCLStream:
     # An experience taken from a slice of a stream names that slice as its origin.
     part = experience.origin_stream
     return part if part.benchmark is None else part.benchmark.streams[part.name]
 
 
-def _ends_its_stream(experience: Any) -> bool:
+def _ends_its_stream(experience: CLExperience) -> bool:
     return experience.logging().current_experience == len(_whole_stream(experience)) - 1
 
 
-def _model_of(strategy: Any) -> nn.Module:
+def _model_of(strategy: SupervisedTemplate) -> nn.Module:
     """This package's iCaRL wraps the user's model."""
     return getattr(strategy, "plain_model", strategy.model)
-
-
-def _episode_samples(strategy: Any) -> Samples:
-    """The episode's own data. This package's strategies have it cached, unless a memory replaced it."""
-    if isinstance(strategy, JointTraining):
-        return samples_of(strategy, strategy.adapted_dataset, cached=False)
-    cached = getattr(strategy, "samples", None)
-    if isinstance(cached, Samples) and len(cached) == len(strategy.experience.dataset):
-        return cached
-    return samples_of(strategy, strategy.experience.dataset, cached=False)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from avalanche_nice.sleep.settings import PerLayer, SleepSettings
+from avalanche.core import BasePlugin
+
+from avalanche_nice.sleep.settings import PerLayer, SleepSettings, StimulusName
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.sleep.plugin import SleepPlugin
 
@@ -21,20 +23,20 @@ class Sleep(Strategy):
         layers: Sequence[str] | None = None,
         steps: int = SleepSettings.steps,
         extra_steps: int = SleepSettings.extra_steps,
-        stimulus: str = SleepSettings.stimulus,
+        stimulus: StimulusName = SleepSettings.stimulus,
         window: float = SleepSettings.window,
         input_rate: float = SleepSettings.input_rate,
-        decay: PerLayer | None = None,
-        steepness: PerLayer | None = None,
-        activity: PerLayer | None = None,
-        depression: PerLayer | None = None,
-        potentiation: PerLayer | None = None,
-        kept_activity: PerLayer | None = None,
-        thresholds: PerLayer | None = None,
-        scales: PerLayer | None = None,
-        increase: PerLayer | None = None,
-        decrease: PerLayer | None = None,
-        plugins: Sequence[Any] | None = None,
+        decay: PerLayer[float] = None,
+        steepness: PerLayer[float] = None,
+        activity: PerLayer[float] = None,
+        depression: PerLayer[float] = None,
+        potentiation: PerLayer[float] = None,
+        kept_activity: PerLayer[float] = None,
+        thresholds: PerLayer[float] = None,
+        scales: PerLayer[float] = None,
+        increase: PerLayer[float] = None,
+        decrease: PerLayer[float] = None,
+        plugins: Sequence[BasePlugin] | None = None,
         **kwargs: Any,
     ) -> None:
         if any(isinstance(plugin, SleepPlugin) for plugin in plugins or ()):

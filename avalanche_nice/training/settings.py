@@ -1,16 +1,18 @@
-"""The ranges of the baselines' settings, and a decorator that holds a constructor to them."""
+"""The ranges of the methods' settings, and a decorator that holds a constructor to them."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 # pydantic would read True as 1.
 _NO_BOOL = BeforeValidator(lambda value: None if isinstance(value, bool) else value)
 
+Whole = Annotated[int, Field(ge=0), _NO_BOOL]
 Count = Annotated[int, Field(ge=1), _NO_BOOL]
 Several = Annotated[int, Field(ge=2), _NO_BOOL]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -22,12 +24,18 @@ _CHECKED = [*_KINDS, *(kind | None for kind in _KINDS)]
 
 def checked_setting(name: str, value: Any, annotation: Any) -> Any:
     """The value as its annotation wants it, if that names a number or a switch; otherwise as it is."""
-    if annotation not in _CHECKED:
-        return value
+    return validated_setting(name, value, annotation) if annotation in _CHECKED else value
+
+
+def validated_setting(name: str, value: Any, annotation: Any) -> Any:
+    """The value as its annotation wants it. An error gives the annotation's description, if it has one."""
     try:
         return TypeAdapter(annotation).validate_python(value)
     except ValidationError as error:
-        raise ValueError(f"{name}={value!r}: {error.errors()[0]['msg']}.") from None
+        # Each member of a union objects; the one that the value was meant for has looked deepest into it.
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))["msg"]
+        meaning = FieldInfo.from_annotation(annotation).description
+        raise ValueError(f"{name}={value!r}: {problem}." + (f" Give {meaning}." if meaning else "")) from None
 
 
 def checks_settings(constructor: Constructor) -> Constructor:
