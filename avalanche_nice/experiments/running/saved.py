@@ -22,6 +22,7 @@ from avalanche_nice.experiments.config.methods import EVAL_BATCH_SIZE, STRATEGIE
 from avalanche_nice.experiments.config.plan import Run
 from avalanche_nice.experiments.config.schema import Training, validated
 from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint, read_extra, save_checkpoint
 from avalanche_nice.training.checks import evaluating
 
@@ -36,7 +37,7 @@ class SavedRun:
     """`later_data` describes the data of each `learn` since the run."""
 
     run: Run
-    strategy: Any
+    strategy: Strategy
     class_names: list[str]
     input_format: InputFormat
     scaling: Scaling
