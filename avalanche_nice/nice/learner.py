@@ -1,5 +1,6 @@
 """NICE's Algorithm 1 (Gurbuz, Moorman and Dovrolis, CVPR 2024). `Learner.learn` shows it whole."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from avalanche_nice.training.batches import Batches, drops_last_sample
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
 PHASES = 5
+# Building a predictor may trace the model, and torch.fx patches all modules of the process meanwhile.
+_building = threading.RLock()
 
 
 class Learner:
@@ -218,12 +221,14 @@ class Learner:
     def can_answer(self) -> bool:
         return bool(self.classes.finished or self.phases)
 
+    @checks.without_autocast()
     def scores(self, x: Tensor, episodes: Tensor | None = None) -> Tensor:
         """Log-probabilities of all outputs. `episodes`, one index for each input, replace the detector."""
         predictor, within, context = self.observe(x)
         return predictor.join(within, context if episodes is None else predictor.certain(episodes, context))
 
     @torch.no_grad()
+    @checks.without_autocast()
     def observe(self, x: Tensor) -> tuple[Predictor, Tensor, Tensor]:
         """The predictor for this batch, and the results of its `observe`."""
         predictor = self.predictor(x.shape[1:])
@@ -234,7 +239,8 @@ class Learner:
             raise ValueError("NICE cannot answer without a detector; give the learner a Context.")
         if not self.can_answer:
             raise ValueError("NICE has not learned anything yet; train on an experience first.")
-        return self.context.predictor(self.require_network(), self.classes, self.phases, shape)
+        with _building:
+            return self.context.predictor(self.require_network(), self.classes, self.phases, shape)
 
     def summary(self) -> Summary:
         memory_bytes = self.context.detector.memory_bytes if self.context else 0

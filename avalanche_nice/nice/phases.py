@@ -8,6 +8,7 @@ from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.steps.compact import CompactStep, MatureActivations
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import fix_statistics
+from avalanche_nice.training.mirror import restart_adagrad
 
 # As in the authors' code, the other classes stay in the softmax with this logit.
 OTHER_LOGIT = 0.0
@@ -38,6 +39,7 @@ class Phases:
         fix_statistics(self.network.graph, ages)
         self._compact = self._masked = None
         self.optimizer.state.clear()
+        restart_adagrad(self.optimizer)
 
     def logits_for_loss(self, own: Tensor) -> Tensor:
         """What the criterion gets on either step, from the logits of the episode's classes."""

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from avalanche.benchmarks import CLExperience
 from avalanche.evaluation.metric_utils import stream_type
 from avalanche.models import DynamicModule
@@ -18,6 +17,7 @@ from avalanche_nice.strategies.loaders import CachedBatches
 from avalanche_nice.training import checks
 from avalanche_nice.training.devices import check_device
 from avalanche_nice.training.frozen import FrozenModes
+from avalanche_nice.training.mirror import restart_adagrad
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
 
@@ -106,7 +106,7 @@ class Guarded(CachedBatches):
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         super()._before_training_epoch(**kwargs)
-        _restart_adagrad(self.optimizer)
+        restart_adagrad(self.optimizer)
         self._frozen_modes.follow(self.model)
         if self._episode_samples is not None and self._episode_samples.has_changed():
             raise ValueError(
@@ -152,12 +152,3 @@ def check_labels_do_not_restart(experience: CLExperience) -> None:
     benchmark: Any = getattr(experience, "benchmark", None)
     if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
         raise ValueError(f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}")
-
-
-def _restart_adagrad(optimizer: torch.optim.Optimizer) -> None:
-    """In torch 2.11 only Adagrad's constructor makes its state, which Avalanche and NICE both clear."""
-    if isinstance(optimizer, torch.optim.Adagrad):
-        for group in optimizer.param_groups:
-            if cleared := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
-                first = optimizer.defaults["initial_accumulator_value"]
-                optimizer.state.update(torch.optim.Adagrad(cleared, initial_accumulator_value=first).state)

@@ -16,6 +16,8 @@ from torch.utils.data import Subset, default_collate
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 ICaRLPlugin = _ICaRLPlugin
+# What a training step calls on its strategy, hooks aside.
+STEP_METHODS = ("forward", "criterion", "backward", "optimizer_step", "_unpack_minibatch")
 # What every strategy holds: its given parts, and the state of the loop that is running.
 TEMPLATE_ATTRIBUTES = frozenset(
     {"_criterion", "optimized_param_id", "experience", "adapted_dataset", "dataloader"}

@@ -42,5 +42,14 @@ class MirroredOptimizer:
         self._own.step()
 
 
+def restart_adagrad(optimizer: torch.optim.Optimizer) -> None:
+    """In torch 2.11 only Adagrad's constructor makes its state, which Avalanche and NICE both clear."""
+    if isinstance(optimizer, torch.optim.Adagrad):
+        for group in optimizer.param_groups:
+            if cleared := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
+                first = optimizer.defaults["initial_accumulator_value"]
+                optimizer.state.update(torch.optim.Adagrad(cleared, initial_accumulator_value=first).state)
+
+
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _NOT_SETTINGS}

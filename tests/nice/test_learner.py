@@ -1,6 +1,7 @@
 """The learner on its own, and the undoing of an episode."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -160,3 +161,28 @@ def test_weights_loaded_on_purpose_keep_their_statistics():
     strategy.model.load_state_dict(other.state_dict())
     strategy.summary()
     assert same_weights(strategy.model, other)
+
+
+def test_an_untrained_learner_or_strategy_gives_no_answer():
+    x, strategy = torch.zeros(2, 12), nice_for(mlp())
+    for ask in (Learner(mlp(), Context()).scores, strategy.scores, strategy.predict, strategy.predict_proba):
+        with pytest.raises(ValueError, match="has not learned anything yet"):
+            ask(x)
+
+
+def test_threads_and_autocast_change_neither_the_answers_nor_the_model():
+    backbone = nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Dropout(0.5)).requires_grad_(False)
+    benchmark, strategy = blob_benchmark(per_class=12), nice_for(nn.Sequential(backbone, *mlp()))
+    strategy.train(benchmark.train_stream)
+    x, twin = tensors_of(*benchmark.test_stream)[0], copy.deepcopy(strategy)
+    expected = twin.predict_proba(x)
+    strategy.model.train()
+
+    def ask(turn):
+        with torch.autocast("cpu", enabled=turn % 3 == 0):
+            return strategy.predict_proba(x) if turn % 2 else strategy.learner.scores(x).exp()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(answer, expected) for answer in pool.map(ask, range(200)))
+    assert same_weights(strategy.model, twin.model)
+    assert all(module.training for module in strategy.model.modules())

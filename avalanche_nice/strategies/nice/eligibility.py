@@ -11,7 +11,7 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 
 from avalanche_nice.nice.steps.compact import reason_against_compact_step
 from avalanche_nice.strategies.base import Strategy
-from avalanche_nice.strategies.internals import criterion_of
+from avalanche_nice.strategies.internals import STEP_METHODS, criterion_of
 from avalanche_nice.strategies.nice.plugins import AgingPlugin
 from avalanche_nice.training.batches import Batches
 
@@ -35,8 +35,7 @@ def reason_for_masked_step(strategy: Strategy, base: type) -> str | None:
         strategy.model, loader.samples, optimizer, criterion_of(strategy)
     ):
         return reason
-    methods = ("forward", "criterion", "backward", "optimizer_step", "_unpack_minibatch")
-    for name in (*methods, *(f"_{hook}" for hook in (*_ITERATION_HOOKS, *_STEP_HOOKS))):
+    for name in (*STEP_METHODS, *(f"_{hook}" for hook in (*_ITERATION_HOOKS, *_STEP_HOOKS))):
         if getattr(type(strategy), name) is not getattr(base, name) or name in vars(strategy):
             return f"{type(strategy).__name__} overrides {name}"
     for listener in _listeners(strategy):

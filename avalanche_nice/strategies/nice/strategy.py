@@ -99,11 +99,7 @@ class NICE(Strategy):
         return self.learner.classes.episodes
 
     def scores(self, x: Tensor) -> Tensor:
-        return (
-            self.learner.scores(x)
-            if self.learner.can_answer
-            else torch.zeros_like(self.model(x)).log_softmax(1)
-        )
+        return self.learner.scores(x)
 
     def predict(self, x: Any, episode: Any = None) -> Tensor:
         """Class labels. `episode` (an experience index, or one for each input) replaces the detector."""
