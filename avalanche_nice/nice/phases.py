@@ -6,6 +6,7 @@ from torch import Tensor
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.steps.compact import CompactStep, MatureActivations
+from avalanche_nice.nice.steps.damping import Damping
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import fix_statistics
 from avalanche_nice.training.mirror import restart_adagrad
@@ -27,6 +28,8 @@ class Phases:
         self.first_logits: Tensor | None = None
         self._outputs = torch.tensor(classes, device=data.samples.device)
         self._mature = MatureActivations(data)
+        self._damping = Damping(data)
+        self._damping.shrink_spare_weights(self.network.graph, self.network.ages)
         self._compact: CompactStep | None = None
         self._masked: MaskedStep | None = None
         self._compact_is_ahead = False  # Of the model.
@@ -52,7 +55,7 @@ class Phases:
         return logits.index_select(1, self._outputs)
 
     def masked_step(self) -> MaskedStep:
-        self._masked = self._masked or MaskedStep(self.network)
+        self._masked = self._masked or MaskedStep(self.network, self._damping)
         return self._masked
 
     def compact_step(self) -> CompactStep:
@@ -60,7 +63,7 @@ class Phases:
         if self._compact is None or self._compact.optimizer.original is not self.optimizer:
             self.write_back()
             self._compact = None  # Frees the old CUDA graph first.
-            self._compact = CompactStep(self._mature, self.optimizer, self.logits_for_loss)
+            self._compact = CompactStep(self._mature, self.optimizer, self.logits_for_loss, self._damping)
         elif self._compact_is_ahead:
             return self._compact
         else:

@@ -48,10 +48,7 @@ def test_unmodified_models_learn_on_the_fast_path_and_forget_nothing(name):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0  # The statistics must settle within a few steps.
-    # Colours unlike episode 1's give these two huge features, too large to learn from in a few steps.
-    shape = (3 * 32 * 32,) if name in ("densenet121", "vgg11_bn") else IMAGE
-    as_image = dict.fromkeys(["train_transform", "eval_transform"], lambda x: x.view(IMAGE))
-    benchmark = blob_benchmark(shape=shape, per_class=6, noise=0.1, **as_image)
+    benchmark = blob_benchmark(shape=IMAGE, per_class=6, noise=0.1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     # The last step moves no weight, so the statistics are those of the final network.
     rest = LRSchedulerPlugin(torch.optim.lr_scheduler.MultiStepLR(optimizer, [2 * steps], gamma=0))

@@ -9,6 +9,7 @@ from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
 from avalanche_nice.nice.ages import LEARNING, MATURE
 from avalanche_nice.nice.episode import EpisodeData, RowCache
+from avalanche_nice.nice.steps.damping import DampedWeights, Damping
 from avalanche_nice.nice.steps.statistics import is_ours
 from avalanche_nice.training.graphs import GraphedStep, constants_of
 from avalanche_nice.training.mirror import MirroredOptimizer
@@ -90,6 +91,7 @@ class CompactStep:
         mature: MatureActivations,
         optimizer: torch.optim.Optimizer,
         logits_for_loss: Callable[[Tensor], Tensor],
+        damping: Damping,
     ) -> None:
         data = mature.data
         ages, self._samples = data.network.ages, data.samples
@@ -97,6 +99,7 @@ class CompactStep:
         self.optimizer = MirroredOptimizer(
             optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
         )
+        self._damped = DampedWeights.of_pieces(damping.factors(data.graph), self.learners.pieces)
         provide = mature.provider(self.learners.inputs)
         self.needs_inputs = not (data.is_on_device or mature.is_cached(self.learners.inputs))
         labels = data.samples.labels.to(data.samples.device)
@@ -119,7 +122,9 @@ class CompactStep:
         extra = (batch or self._samples.batch(rows))[:2] if self.needs_inputs else []
         constants = constants_of(criterion), [small.training for small, _ in self.learners.followers]
         results = self._gradients(rows.to(self._samples.device), *extra, constants=constants)
+        self._damped.enter()
         self.optimizer.step()
+        self._damped.leave()
         return results[0], results[1]
 
 

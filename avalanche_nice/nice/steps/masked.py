@@ -5,12 +5,14 @@ from torch import Tensor
 
 from avalanche_nice.nice.ages import training_masks
 from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.nice.steps.damping import DampedWeights, Damping
 
 
 class MaskedStep:
     """Valid for one phase."""
 
-    def __init__(self, network: AgedNetwork) -> None:
+    def __init__(self, network: AgedNetwork, damping: Damping) -> None:
+        self.damped = DampedWeights(damping.factors(network.graph))
         self._front = network.graph.front_modules
         masks = training_masks(network.graph, network.ages)
         self._held: list[tuple[Tensor, Tensor, Tensor]] = [
@@ -30,6 +32,7 @@ class MaskedStep:
 
     @torch.no_grad()
     def restore_weights(self) -> None:
+        self.damped.leave()
         # Momentum and weight decay move a weight even when its gradient is zero.
         for weight, mask, kept in self._held:
             torch.where(mask, weight, kept, out=weight.data)

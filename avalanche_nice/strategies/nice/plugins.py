@@ -88,6 +88,9 @@ class AgingPlugin(SupervisedPlugin):
     def after_backward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.require_phases().masked_step().mask_gradients()
 
+    def before_update(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
+        self.learner.require_phases().masked_step().damped.enter()
+
     def after_update(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.require_phases().masked_step().restore_weights()
 
