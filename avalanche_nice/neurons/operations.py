@@ -56,8 +56,8 @@ class Weighted(Parametric):
         total = None
         for source, columns in blocks:
             block: Any = self._block(part, channels, columns, with_bias=total is None)
-            if part.builder.training and _overruns_onednn(block):
-                steps = (..., *(slice(None, None, step) for step in block.stride))
+            if part.builder.training and overruns_onednn(block):
+                steps: Any = (..., *(slice(None, None, step) for step in block.stride))
                 source = part.builder.graph.call_function(operator.getitem, (source, steps))
                 block.stride = (1,) * len(block.stride)
             result = part.builder.call(block, source)
@@ -93,13 +93,13 @@ class Weighted(Parametric):
         return rows
 
 
-def _overruns_onednn(layer: Any) -> bool:
-    """A strided 1x1 convolution on fewer channels than a vector holds. Its input must be thinned first.
+def overruns_onednn(layer: Any) -> bool:
+    """A strided 1x1 convolution on fewer channels than a vector holds.
 
     On channels-last inputs its weight gradient crashes, hangs or is wrong:
     https://github.com/uxlfoundation/oneDNN/issues/6035
     """
-    is_strided = max(getattr(layer, "stride", (1,))) > 1
+    is_strided = isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and max(layer.stride) > 1
     is_pointwise = is_strided and max(layer.kernel_size) == 1
     return is_pointwise and layer.in_channels < 16 and (layer.padding == "valid" or not any(layer.padding))
 

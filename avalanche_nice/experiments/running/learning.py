@@ -18,6 +18,7 @@ from avalanche_nice.experiments.config.plan import Run, version_of
 from avalanche_nice.experiments.running.saved import SavedRun
 from avalanche_nice.experiments.running.scoring import EpochBar, Scoreboard, Tracer
 from avalanche_nice.experiments.stream import Stream
+from avalanche_nice.neurons.operations import overruns_onednn
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint
 from avalanche_nice.strategies.metrics import average_forgetting
@@ -35,7 +36,8 @@ def start(run: Run, stream: Stream, device: str, plugins: Sequence[BasePlugin] =
     np.random.seed(run.seed)
     torch.manual_seed(run.seed)
     model = run.model.build(stream.input_format.shape)
-    if run.model.is_built_in and STRATEGIES.get(run.strategy, "").startswith("avalanche_nice.baselines"):
+    is_baseline = STRATEGIES.get(run.strategy, "").startswith("avalanche_nice.baselines")
+    if run.model.is_built_in and is_baseline and not any(map(overruns_onednn, model.modules())):
         # Convolutions and pooling are faster in this layout, which NICE's step chooses for itself.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return run.build(model, device, plugins)
