@@ -146,11 +146,25 @@ def test_gdumb_restarts_the_users_model_without_momentum_on_the_memory_alone():
     assert strategy.model is model and not same_weights(model, start)
 
 
-def test_cutmix_reports_the_share_of_pixels_it_left():
-    x, rng = torch.arange(8.0).view(8, 1, 1, 1).expand(8, 3, 10, 12), np.random.default_rng(0)
+def test_each_group_of_gdumb_keeps_a_range_of_its_own():
+    model, watch = mlp(), Watch("before_forward", lambda s: [each["lr"] for each in s.optimizer.param_groups])
+    rates = {model[1].weight: 0, model[1].bias: 0.001, model[3].weight: 0.05, model[3].bias: 0.05}
+    optimizer = torch.optim.SGD([{"params": [weight], "lr": lr} for weight, lr in rates.items()])
+    strategy = build(GDumb, model, optimizer=optimizer, train_epochs=4, min_lr=0.005, plugins=[watch])
+    strategy.train(blob_benchmark().train_stream[0])
+    assert watch.seen[-1] == pytest.approx([0, 0.001, 0.0275, 0.0275])
+
+
+@pytest.mark.parametrize("shape", [(8, 3, 10, 12), (8, 10, 12), (2, 2, 3, 10, 12)])
+def test_cutmix_reports_the_share_of_pixels_it_left(shape):
+    own, shares = torch.arange(float(shape[0])), set()
+    x = own.view(-1, *[1] * (len(shape) - 1)).expand(shape)
     for _ in range(20):
-        mixed, donors, share = cutmix(x, 1.0, rng)
-        torch.testing.assert_close(mixed.mean((1, 2, 3)), share * torch.arange(8) + (1 - share) * donors)
+        mixed, share = cutmix(x, 1.0)
+        shares.add(share)
+        assert mixed.shape == shape
+        torch.testing.assert_close(mixed.flatten(1).mean(1), share * own + (1 - share) * own.roll(1))
+    assert len(shares) > 5
 
 
 def test_gdumb_mixes_half_of_the_batches_and_blends_their_losses():

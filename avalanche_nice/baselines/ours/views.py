@@ -1,4 +1,7 @@
-"""Random views for x-DER's contrastive term: a whole batch at a time, each image with its own draw."""
+"""Random views for x-DER's contrastive term: a whole batch at a time, each image with its own draw.
+
+torchvision draws once for a batch, and kornia's crop either waits for the device or loops over the images.
+"""
 
 import math
 from collections.abc import Sequence

@@ -5,12 +5,11 @@ import math
 from typing import Any
 
 import avalanche.training as stock
-import numpy as np
 import torch
 from avalanche.training.plugins import GDumbPlugin
 from torch import Tensor
+from torchvision.transforms.v2 import CutMix
 
-from avalanche_nice.baselines.shared.memory import host_rng
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.datasets import samples_of, with_targets
@@ -62,7 +61,6 @@ class GDumb(ReplayBaseline, stock.GDumb):
             raise ValueError(
                 f"CutMix needs images, not inputs of shape {tuple(example.shape[1:])}; use cutmix_alpha=None."
             )
-        self._rng = host_rng()
         self._passes = Passes(self.model)
 
     def forward(self) -> Tensor:
@@ -83,32 +81,26 @@ class GDumb(ReplayBaseline, stock.GDumb):
 
     def _before_forward(self, **kwargs: Any) -> None:
         self._mix = None
-        if self.cutmix_alpha is not None and self._rng.random() < CUTMIX_RATE:
-            self.mbatch[0], donors, own_share = cutmix(self.mb_x, self.cutmix_alpha, self._rng)
-            self._mix = self.mb_y[donors], own_share
+        if self.cutmix_alpha is not None and torch.rand(()) < CUTMIX_RATE:
+            self.mbatch[0], own_share = cutmix(self.mb_x, self.cutmix_alpha)
+            self._mix = self.mb_y.roll(1), own_share
         super()._before_forward(**kwargs)
 
 
 def restarting_rate(epoch: int, high: float, low: float) -> float:
     """One warm-up epoch, then cosines from `high` towards `low` that restart at each power of two."""
+    # torch's CosineAnnealingWarmRestarts has one `low` for all groups, which would thaw a group at rate 0.
     if epoch == 0:
         return high / 10
     period = 2 ** (epoch.bit_length() - 1)
     return low + (high - low) * (1 + math.cos(math.pi * (epoch - period) / period)) / 2
 
 
-def cutmix(x: Tensor, alpha: float, rng: np.random.Generator) -> tuple[Tensor, Tensor, float]:
-    """Paste one box from a shuffled batch; return the images, their donors and the share left unchanged."""
-    side = math.sqrt(1 - rng.beta(alpha, alpha))
-    box = []
-    for length in x.shape[-2:]:
-        centre, reach = int(rng.integers(length)), int(length * side) // 2
-        box.append(slice(max(centre - reach, 0), min(centre + reach, length)))
-    donors = torch.rand(len(x), device=x.device).argsort()
-    patch = x[..., box[0], box[1]][donors]
-    mixed = x.clone()
-    mixed[..., box[0], box[1]] = patch
-    return mixed, donors, 1 - patch.numel() / x.numel()
+def cutmix(x: Tensor, alpha: float) -> tuple[Tensor, float]:
+    """Paste one box into each image from the image before it; also return the share left unchanged."""
+    # With each image as a class of its own, the mixed labels give the share, and stay on the CPU.
+    mixed, shares = CutMix(alpha=alpha)(x.reshape(len(x), -1, *x.shape[-2:]), torch.eye(len(x)))
+    return mixed.view(x.shape), float(shares[0, 0])
 
 
 class _InPlaceGDumbPlugin(GDumbPlugin):
