@@ -141,7 +141,8 @@ def test_class_weights_follow_their_columns():
 def test_training_crops_may_be_smaller_than_the_stored_images():
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 6))
     benchmark = blob_benchmark(shape=(1, 6, 6), per_class=8, train_transform=RandomCrop(4))
-    assert trained(build(XDER, model), benchmark.train_stream).memory["x"].shape == (20, 1, 6, 6)
+    stored = trained(build(XDER, model), benchmark.train_stream).memory.raw_inputs
+    assert torch.stack(stored).shape == (20, 1, 6, 6)
 
 
 def test_log_probabilities_are_refused_before_training():

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from avalanche_nice.strategies.datasets import locate
 from avalanche_nice.strategies.internals import origins
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
-from avalanche_nice.training.reading import collate_of
 from avalanche_nice.training.samples import Samples
 
 Step = Callable[..., Any]
 
+_Storable = Tensor | np.ndarray | Image.Image
+
 _PROBE_SIZE = 32
-_ARRAY_MODES = ("L", "RGB", "RGBA")
+# The modes that an image gets back from its array.
+_ARRAY_MODES = ("1", "L", "LA", "I", "I;16", "F", "RGB", "RGBA")
 
 
 class RawInputs:
@@ -34,31 +35,36 @@ class RawInputs:
 
     @property
     def is_storable(self) -> bool:
-        """Whether the inputs are arrays of one shape, with all randomness left to the transforms."""
-        rows = torch.linspace(0, len(self.samples) - 1, _PROBE_SIZE).long().tolist()
+        """Whether the inputs are arrays or images, from which `transform` gives the model's inputs."""
+        if self.samples.has_own_collate or not isinstance(self._first_item[0], _Storable):
+            return False
+        with preserved_randomness():
+            x = self.transform(self.take(torch.tensor([0])), "train")
+        return x.shape[1:] == self.samples.example.shape[1:]
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether all randomness is left to the transforms."""
         with preserved_randomness():
             before = random_state()
-            layouts = {_layout(self._input(row)) for row in rows}
-            is_fixed = not has_drawn_since(before)
-        is_plain = collate_of(self.samples.dataset) is default_collate
-        return is_fixed and is_plain and len(layouts) == 1 and None not in layouts
+            self.take(torch.linspace(0, len(self.samples) - 1, _PROBE_SIZE).long())
+            return not has_drawn_since(before)
 
-    def take(self, rows: Tensor) -> Tensor:
-        return torch.stack([self._as_tensor(self._input(row)) for row in rows.tolist()])
+    def take(self, rows: Tensor) -> list[Tensor]:
+        return [_as_tensor(self._item(row)[0][0]) for row in rows.tolist()]
 
-    def transform(self, raw: Tensor, group: str) -> Tensor:
+    def transform(self, raw: list[Tensor], group: str) -> Tensor:
         """Model inputs from raw ones, through the "train" or "eval" transforms."""
         # Transforms are written for one sample, and some of them work in place.
-        x = torch.stack([self._transform_one(one, group) for one in raw.to("cpu", copy=True)])
+        x = torch.stack([self._transform_one(one.clone(), group) for one in raw])
         return x.to(self.samples.device, self.samples.example.dtype)
 
-    def fingerprint(self) -> float:
-        """A number that changes with the eval transforms, computed from a made-up input."""
-        like = self._as_tensor(self._first_item[0])
-        ramp = (torch.arange(like.numel()) % 251).to(like.dtype).view(1, *like.shape)
+    def fingerprint(self, like: Tensor) -> float:
+        """A number that changes with the eval transforms, from a made-up input of this shape and type."""
+        ramp = (torch.arange(like.numel()) % 251).to(like.dtype).view(like.shape)
         with preserved_randomness():
             torch.default_generator.manual_seed(0)
-            values = self.transform(ramp, "eval").cpu().flatten().double()
+            values = self.transform([ramp], "eval").cpu().flatten().double()
         return float(values @ torch.arange(len(values)).double().sqrt())
 
     def _item(self, row: int) -> tuple[Any, list[Step]]:
@@ -66,16 +72,6 @@ class RawInputs:
         origin = self._origins[self._origin_of_row[row]]
         item, steps = _untransformed(origin.holder, self._row_in_holder[row])
         return item, steps + [groups for groups, _ in origin.transforms]
-
-    def _input(self, row: int) -> Any:
-        return self._item(row)[0][0]
-
-    def _as_tensor(self, x: Any) -> Tensor:
-        if not isinstance(x, Image.Image):
-            return torch.as_tensor(x)
-        # `is_storable` looks at a few rows only, so a rare image may still differ from the rest.
-        first = self._first_item[0]
-        return torch.from_numpy(np.array(x.convert(first.mode).resize(first.size)))
 
     def _transform_one(self, raw: Tensor, group: str) -> Tensor:
         first, *others = self._first_item
@@ -104,7 +100,8 @@ def _apply_to_input(transform: Step, item: list[Any], group_name: str) -> list[A
     return [transform(item[0]), *item[1:]]
 
 
-def _layout(x: Any) -> tuple[Any, ...] | None:
+def _as_tensor(x: _Storable) -> Tensor:
+    """A copy on the CPU, since a view would keep its whole dataset alive."""
     if isinstance(x, Image.Image):
-        return (x.mode, x.size) if x.mode in _ARRAY_MODES else None
-    return (x.dtype, x.shape) if isinstance(x, Tensor | np.ndarray) else None
+        x = np.array(x if x.mode in _ARRAY_MODES else x.convert("RGBA" if x.has_transparency_data else "RGB"))
+    return torch.as_tensor(x).detach().to("cpu", copy=True)

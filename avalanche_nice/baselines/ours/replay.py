@@ -5,15 +5,18 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from avalanche.models import DynamicModule
 from torch import Tensor
 
 from avalanche_nice.baselines.ours.augmentation import RawInputs
-from avalanche_nice.baselines.shared.memory import Memory, draws, host_rng
+from avalanche_nice.baselines.shared.memory import Column, Memory, draws, host_rng
 from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.datasets import unaugmented
 from avalanche_nice.training.batches import Batches
+from avalanche_nice.training.checks import INPUT_ERRORS
+from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.settings import Count, checks_settings
 
@@ -61,8 +64,13 @@ class ReplayStrategy(Strategy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.memory.load_state_dict(state["memory"])
-        self._fingerprint = state["fingerprint"]
+        entries, self._fingerprint = state["memory"], state["fingerprint"]
+        if not entries:
+            self._fingerprint = None
+        elif self._fingerprint is not None:
+            # Format 1 stacks raw inputs.
+            entries = entries | {"x": [one.to("cpu", copy=True) for one in entries["x"]]}
+        self.memory.load_state_dict(entries)
         self._end_episode()
 
     def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
@@ -88,6 +96,8 @@ class ReplayStrategy(Strategy):
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         self._update_memory()
+        if self._raw and len(self.memory):
+            self._fingerprint = self._raw.fingerprint(self.memory.raw_inputs[0])
         super()._after_training_exp(**kwargs)
         self._end_episode()
 
@@ -105,10 +115,11 @@ class ReplayStrategy(Strategy):
 
     def _replayed(self, slots: Tensor, *, augment: bool = True) -> Tensor:
         """The model inputs for these slots."""
-        stored = self.memory.take("x", slots)
-        return self._raw.transform(stored, "train" if augment else "eval") if self._raw else stored
+        if self._raw:
+            return self._raw.transform(self.memory.take_raw(slots), "train" if augment else "eval")
+        return self.memory.take("x", slots)
 
-    def _storable(self, rows: Tensor) -> Tensor:
+    def _storable(self, rows: Tensor) -> Column:
         """These rows of the episode, in the form that the memory keeps."""
         return (self._raw or self._unaugmented).take(rows)
 
@@ -123,9 +134,13 @@ class ReplayStrategy(Strategy):
 
     def _raw_inputs(self, samples: Samples) -> RawInputs | None:
         """Choose the memory's form in the first episode, and hold later episodes to it."""
-        if len(self.memory) and self._fingerprint is not None:
+        if self._fingerprint is not None:
             raw = RawInputs(samples)
-            if raw.is_storable and math.isclose(raw.fingerprint(), self._fingerprint, rel_tol=1e-5):
+            try:
+                found = raw.fingerprint(self.memory.raw_inputs[0]) if raw.is_storable else math.nan
+            except (*INPUT_ERRORS, TypeError, ValueError):
+                found = math.nan
+            if math.isclose(found, self._fingerprint, rel_tol=1e-5):
                 return raw
             raise ValueError(
                 f"Experience {len(self.episode_classes) - 1} has other raw inputs or eval transforms than "
@@ -134,15 +149,23 @@ class ReplayStrategy(Strategy):
             )
         if not samples.is_random:
             return None
-        if not len(self.memory) and (raw := RawInputs(samples)).is_storable:
-            self._fingerprint = raw.fingerprint()
-            return raw
-        warnings.warn(
-            "Replayed samples will not be augmented afresh. That needs raw inputs of one shape and, from the "
-            "first experience on, an augmentation in Avalanche's or the dataset's `transform`.",
-            stacklevel=2,
-        )
-        return None
+        raw = RawInputs(samples)
+        keeps_raw = not len(self.memory) and raw.is_storable
+        if not (keeps_raw and raw.is_fixed) and _draws_random_numbers(samples):
+            warnings.warn(
+                "Replay cannot repeat all of this dataset's augmentation. It repeats what Avalanche's or the "
+                "dataset's `transform` does to images or arrays from the first experience on, without a "
+                "collate_fn.",
+                stacklevel=2,
+            )
+        return raw if keeps_raw else None
+
+
+def _draws_random_numbers(samples: Samples) -> bool:
+    with preserved_randomness():
+        before = random_state()
+        samples.take(torch.arange(len(samples.example)))
+        return has_drawn_since(before)
 
 
 class _TrackedBatches(Batches):

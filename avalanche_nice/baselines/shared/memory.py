@@ -1,21 +1,27 @@
 """A replay memory held in tensors on one device, and the ways of choosing its slots."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Column = Tensor | list[Tensor]
+
 _MAX_DRAWS_AHEAD = 256
 
 
 class Memory:
-    """Up to `capacity` entries as named columns: "x" for the inputs, and whatever a method adds."""
+    """Up to `capacity` entries as named columns: "x" for the inputs, and whatever a method adds.
+
+    Inputs that are written as a list may differ in size. They stay on the CPU, in `raw_inputs`.
+    """
 
     def __init__(self, capacity: int, device: torch.device | str = "cpu") -> None:
         self.capacity = capacity
         self.device = torch.device(device)
+        self.raw_inputs: list[Tensor] = []
         self._columns: dict[str, Tensor] = {}
         self._size = 0
 
@@ -29,42 +35,60 @@ class Memory:
     def take(self, name: str, slots: Tensor) -> Tensor:
         return self._columns[name].index_select(0, slots)
 
+    def take_raw(self, slots: Tensor) -> list[Tensor]:
+        return [self.raw_inputs[slot] for slot in slots.tolist()]
+
     def nbytes(self, sample_bytes: int | None = None) -> int:
         """The size of the entries, with each input counted as `sample_bytes` if that is given."""
         sizes = {name: self[name].nbytes for name in self._columns}
+        if self.raw_inputs:
+            sizes["x"] = sum(one.nbytes for one in self.raw_inputs)
         if sample_bytes is not None:
             sizes["x"] = len(self) * sample_bytes
         return sum(sizes.values())
 
-    def append(self, **entries: Tensor) -> None:
+    def append(self, **entries: Column) -> None:
         start = len(self)
         self.write(torch.arange(start, start + len(entries["x"])), **entries)
 
-    def write(self, slots: Tensor, **entries: Tensor) -> None:
+    def write(self, slots: Tensor, **entries: Column) -> None:
         """Put entries into distinct slots, given on the CPU: held ones, or the next free ones."""
         if len(slots) == 0:
             return
         size = max(len(self), int(slots.max()) + 1)
         if size > self.capacity:
             raise IndexError(f"A memory of {self.capacity} entries cannot hold {size}.")
-        slots = slots.to(self.device, non_blocking=True)
+        on_device = slots.to(self.device, non_blocking=True)
         for name, values in entries.items():
-            self._column_with_room(name, values, size).index_copy_(0, slots, values.detach().to(self.device))
+            if isinstance(values, Tensor):
+                column = self._column_with_room(name, values, size)
+                column.index_copy_(0, on_device, values.detach().to(self.device))
+            else:
+                self.raw_inputs += [torch.empty(0)] * (size - len(self))
+                for slot, one in zip(slots.tolist(), values, strict=True):
+                    self.raw_inputs[slot] = one
         self._size = size
 
     def keep(self, slots: Tensor) -> None:
         """Forget every other entry."""
         self._columns = {name: self.take(name, slots.to(self.device)) for name in self._columns}
+        self.raw_inputs = self.take_raw(slots) if self.raw_inputs else []
         self._size = len(slots)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: self[name].clone() for name in self._columns}
+    def state_dict(self) -> dict[str, Column]:
+        state: dict[str, Column] = {name: self[name].clone() for name in self._columns}
+        return state | {"x": list(self.raw_inputs)} if self.raw_inputs else state
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Column]) -> None:
         size = len(state["x"]) if state else 0
         if size > self.capacity:
             raise ValueError(f"its memory holds {size} entries, more than mem_size={self.capacity}")
-        self._columns = {name: column.to(self.device, copy=True) for name, column in state.items()}
+        self._columns, self.raw_inputs = {}, []
+        for name, column in state.items():
+            if isinstance(column, Tensor):
+                self._columns[name] = column.to(self.device, copy=True)
+            else:
+                self.raw_inputs = list(column)
         self._size = size
 
     def _column_with_room(self, name: str, like: Tensor, size: int) -> Tensor:
