@@ -8,7 +8,7 @@ settings:
   nice-logistic: {last_episode: final}
   tamil: {alpha: 0.1, beta: 0.5}
   # past_margin and FDR's alpha were chosen on validation data; see docs/baselines.md.
-  xder: {alpha: 0.2, beta: 0.8, past_margin: true}
+  xder: {alpha: 0.2, beta: 0.8, past_margin: true, balance_weight: 0}
   fdr: {alpha: 1.0}
   der: {alpha: 0.2}
   naive: {batch_size: 128, lr: 0.01}

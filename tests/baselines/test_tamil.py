@@ -31,6 +31,7 @@ def worked_step(**settings):
     """One step of the example that the authors' code computed."""
     watch = Watch("before_backward", lambda strategy: strategy.loss.item())
     plugins = [Watch("before_training_exp", set_worked_example), watch]
+    settings = {"beta": 0.5} | settings
     strategy = build(TAMiL, identity(2), lr=0, code_dim=1, train_epochs=1, plugins=plugins, **settings)
     strategy._offer_batch = strategy._move_teacher = lambda *_: None
     trained(strategy, stream_of([[2, 0], [1, 2]], [0, 1], [(0,), (1,)]))

@@ -21,6 +21,7 @@ VIEWS = [[0, 1], [-1, 0], [1, 0], [-1, 1], [0, -1], [1, 1]]
 def worked_step(**settings):
     """The loss and stored logits of one step whose outputs are its inputs. Mammoth gave the expected ones."""
     watch = Watch("after_update", lambda s: (s.loss.item(), s.memory.state_dict().get("logits")))
+    settings = {"balance_weight": 0} | settings
     strategy = build(XDER, identity(6), lr=0, train_epochs=1, n_views=2, plugins=[watch], **settings)
     stream = stream_of(ENTRIES + STREAM, [0, 1, 2, 3], [(0, 1), (2, 3)])
     strategy.train(stream[0])
@@ -46,6 +47,22 @@ def worked_step(**settings):
 )
 def test_a_step_gives_the_reference_loss(settings, total):
     assert worked_step(**settings)[0] == pytest.approx(total, abs=1e-5)
+
+
+def test_the_balanced_term_is_the_loss_over_the_four_classes_seen():
+    # By hand: log-sum-exp of the first four columns, less the label's, for the stream and for the entries.
+    new, old = (0.546006 + 1.246567) / 2, (1.626523 + 0.851129) / 2
+    assert worked_step(balance_weight=3)[0] == pytest.approx(0.940715 + 3 * (new + old) / 2, abs=1e-5)
+
+
+def test_in_the_balanced_term_the_stream_and_the_draw_weigh_as_much_as_they_have_classes():
+    stream, losses = stream_of([[0] * 4] * 3 + [[0, 0, 0, math.log(3)]], [0, 1, 2, 3], [(0, 1, 2), (3,)]), []
+    for weight in (0, 1):
+        watch = Watch("after_update", lambda strategy: strategy.loss.item())
+        trained(build(XDER, identity(4), lr=0, balance_weight=weight, plugins=[watch]), stream)
+        losses.append(watch.seen[-1])
+    # The new label has probability 1/2, and each old one 1/4.
+    assert losses[1] - losses[0] == pytest.approx((math.log(2) + 3 * math.log(4)) / 4, abs=1e-5)
 
 
 def test_a_step_edits_the_memory_as_the_reference_does():

@@ -14,11 +14,12 @@ from avalanche_nice.training.settings import NonNegative, checks_settings
 class FDR(ReplayStrategy):
     """After each update on the stream, a second one pulls the outputs on the memory back to stored ones.
 
-    `alpha` weighs the second update's loss.
+    `alpha` weighs the second update's loss. The distance has a far weaker gradient than the stream's
+    cross-entropy, so at Mammoth's weight of 1 new classes overrun the old.
     """
 
     @checks_settings
-    def __init__(self, *, alpha: NonNegative = 1.0, **kwargs: Any) -> None:
+    def __init__(self, *, alpha: NonNegative = 6.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alpha = alpha
 

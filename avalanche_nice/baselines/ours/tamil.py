@@ -25,6 +25,7 @@ class TAMiL(ReplayStrategy):
 
     `alpha` weighs consistency with the teacher, `beta` the replay of labels and `discrepancy_weight` the push
     between modules. `code_dim` is a module's hidden width. With `use_teacher`, the teacher predicts.
+    At the authors' `beta` of 0.5, replay is too weak to hold many old classes against a few new ones.
     The gates live in the strategy and leave the model as it is, so predict with `predict` or `scores`.
     """
 
@@ -35,7 +36,7 @@ class TAMiL(ReplayStrategy):
         self,
         *,
         alpha: NonNegative = 0.1,
-        beta: NonNegative = 0.5,
+        beta: NonNegative = 3.0,
         discrepancy_weight: NonNegative = 0.1,
         code_dim: Count = 64,
         use_teacher: bool = False,

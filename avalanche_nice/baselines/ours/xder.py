@@ -27,8 +27,9 @@ class XDER(ReplayStrategy):
     `alpha` weighs the replay of logits and `beta` that of labels. New logits that pass the label's are scaled
     to `gamma` times it. `contrastive_weight` weighs the preparation of future outputs on `n_views` results of
     `views`, a function from a batch to a batch; 0 skips that costly pass. `margin_weight` weighs the margins.
-    `past_margin` adds the margin that lifts new classes over old ones: off in Mammoth, but with a small
-    memory the last episode is hardly ever predicted without it.
+    `past_margin` adds Mammoth's optional margin of new classes over old ones. `balance_weight` weighs a term
+    that the published method lacks, and without which it hardly ever predicts the newest episode: the loss
+    over all classes seen, each counting alike.
     `future_blocks` lists the classes of the episodes; by default they take the present one's size.
     """
 
@@ -48,6 +49,7 @@ class XDER(ReplayStrategy):
         margin_weight: NonNegative = 0.1,
         margin: NonNegative = 0.3,
         past_margin: bool = False,
+        balance_weight: NonNegative = 3.0,
         future_blocks: Sequence[Sequence[int]] = (),
         **kwargs: Any,
     ) -> None:
@@ -68,6 +70,7 @@ class XDER(ReplayStrategy):
         self.margin_weight = margin_weight
         self.margin = margin
         self.past_margin = past_margin
+        self.balance_weight = balance_weight
 
     def forward(self) -> Tensor:
         if not self.is_training:
@@ -86,6 +89,9 @@ class XDER(ReplayStrategy):
         if len(self.memory):
             replay = self._replay(first, second, outputs["first"], outputs["second"])
             rows, labels, counted = map(torch.cat, zip((rows, labels, counted), replay, strict=True))
+            if self.balance_weight:
+                old = outputs["second"], self.memory.take("y", second)
+                self._terms.append(self.balance_weight * self._balanced_loss(outputs["stream"], *old))
         if "views" in outputs:
             contrast = losses.future_preparation(outputs["views"], view_labels, blocks, self.temperature)
             self._terms.append(self.contrastive_weight * contrast)
@@ -104,8 +110,17 @@ class XDER(ReplayStrategy):
             return super().criterion()
         return sum(self._terms, self._loss_within(self._blocks.present, self.mb_output, self.mb_y))
 
+    def _balanced_loss(self, new_outputs: Tensor, old_outputs: Tensor, old_labels: Tensor) -> Tensor:
+        """Old and new classes compete. The stream and the draw weigh as much as they have classes."""
+        blocks = self._blocks
+        new = self._loss_within(blocks.seen, new_outputs, self.mb_y)
+        old = self._loss_within(blocks.seen, old_outputs, old_labels)
+        return (len(blocks.present) * new + len(blocks.past) * old) / len(blocks.seen)
+
     def _loss_within(self, columns: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
-        block = outputs.index_select(1, columns), self._blocks.position[labels]
+        """The criterion as if the model had only these columns, which include every label."""
+        places = (labels.view(-1, 1) == columns).byte().argmax(1)
+        block = outputs.index_select(1, columns), places
         class_weights = getattr(criterion_of(self), "weight", None)
         if isinstance(class_weights, Tensor) and class_weights.shape == outputs.shape[1:]:
             return functional_call(criterion_of(self), {"weight": class_weights[columns]}, block)
@@ -185,7 +200,7 @@ class XDER(ReplayStrategy):
         assert self.samples is not None
         memory, blocks = self.memory, self._blocks
         if len(memory):
-            seen = len(blocks.past) + len(blocks.present)
+            seen = len(blocks.seen)
             kept = (rank_in_group(memory["y"]) < max(1, self.mem_size // seen)).nonzero().flatten()
             room = self.mem_size * len(blocks.past) // seen
             memory.keep(kept if len(kept) <= room else at_most(room, kept, self.generator))

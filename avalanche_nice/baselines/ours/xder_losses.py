@@ -22,14 +22,12 @@ class Blocks:
 
         past, present, unseen = columns(seen[:-1]), list(seen[-1]), columns(future)
         n_outputs = len(past) + len(present) + len(unseen)
-        position = {column: index for part in (past, present, unseen) for index, column in enumerate(part)}
         owner = {column: index for index, block in enumerate([*seen, *future]) for column in block}
         width = max(map(len, future), default=0)
 
         self.past, self.present, self.future = indices(past), indices(present), indices(unseen)
-        self.editable = indices(present + unseen)
-        # For each label: its place within the past or the present, and its block.
-        self.position = indices([position[column] for column in range(n_outputs)])
+        self.seen, self.editable = indices(past + present), indices(present + unseen)
+        # For each label, its block.
         self.owner = indices([owner[column] for column in range(n_outputs)])
         # One row for each future block, filled up with the index just past the last output.
         self.future_blocks = indices([[*block, *[n_outputs] * (width - len(block))] for block in future])
@@ -77,7 +75,7 @@ def future_margin(outputs: Tensor, labels: Tensor, counted: Tensor, blocks: Bloc
 
 def past_margin(outputs: Tensor, blocks: Blocks, margin: float) -> Tensor:
     """How far the past's largest probability comes within `margin` of the present's."""
-    shares = outputs.index_select(1, torch.cat([blocks.past, blocks.present])).softmax(1)
+    shares = outputs.index_select(1, blocks.seen).softmax(1)
     past, present = shares.split([len(blocks.past), len(blocks.present)], 1)
     return _mean_violation(past.detach().amax(1) + margin - present.max(1).values)
 
