@@ -286,3 +286,21 @@ def test_adagrad_trains_every_episode(method):
         before = copy.deepcopy(model)
         strategy.train(experience)
         assert not same_weights(model, before)
+
+
+@pytest.mark.parametrize("method", [ER, DER, GDumb, AGEM, ICaRL, Naive])
+def test_a_diverging_episode_is_undone_and_its_repeat_equals_an_unbroken_run(method):
+    stream, models = blob_benchmark(per_class=10).train_stream, []
+    poison = Watch("before_backward", lambda strategy: strategy.loss.mul_(float("nan")))
+    for fails in (False, True):
+        torch.manual_seed(0)
+        strategy = build(method, mlp(6, 12, torch.nn.BatchNorm1d(24)), eval_every=1)
+        trained(strategy, stream[:1])
+        if fails:
+            strategy.plugins.insert(0, poison)
+            with pytest.raises(ValueError, match="episode 2"):
+                strategy.train(stream[1])
+            strategy.plugins.remove(poison)
+        torch.manual_seed(1)
+        models.append(trained(strategy, stream[1:]).model)
+    assert same_weights(*models)

@@ -9,13 +9,45 @@ from torch import Tensor, nn
 from avalanche_nice.baselines.shared.memory import draws, host_rng
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.guards import Guarded
-from avalanche_nice.strategies.internals import Criterion
+from avalanche_nice.strategies.internals import Criterion, leave_training
+from avalanche_nice.strategies.state import Snapshot
 
 LABEL_BYTES = 8
 
 
 class Baseline(Guarded):
-    """Mix into one of Avalanche's strategies, ahead of it."""
+    """Mix into one of Avalanche's strategies, ahead of it. An episode whose training fails is undone."""
+
+    _episode_start: Snapshot | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return super().train(*args, **kwargs)
+        except BaseException:
+            leave_training(self)
+            if self._episode_start is not None:
+                self._undo_episode(self._episode_start)
+            self._episode_start = None
+            raise
+
+    def _undo_episode(self, start: Snapshot) -> None:
+        start.restore(self)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        # Lazy weights cannot be copied, and have learned nothing yet.
+        if not any(map(nn.parameter.is_lazy, self.model.state_dict().values())):
+            self._episode_start = Snapshot(self)
+        super()._before_training_exp(**kwargs)
+
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        super()._before_training_epoch(**kwargs)
+        if self._episode_start is not None:
+            self._episode_start.copy_changeable_weights(self)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        # From here on the memories take in the episode, so the weights keep it too.
+        self._episode_start = None
+        super()._after_training_exp(**kwargs)
 
     def _replace_plugin(self, kind: type, plugin: Any) -> None:
         """Put `plugin` in the place of the one that Avalanche's constructor added after the user's."""

@@ -14,6 +14,7 @@ from avalanche_nice.baselines.shared.network import Passes
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import Criterion, criterion_of
+from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training.checks import count_outputs
 from avalanche_nice.training.settings import Count, NonNegative, Positive, checks_settings
 
@@ -72,6 +73,17 @@ class GDumb(ReplayBaseline, stock.GDumb):
             return loss
         donor_labels, own_share = self._mix
         return own_share * loss + (1 - own_share) * criterion_of(self)(self.mb_output, donor_labels)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        # GDumb alone fills its memory before it trains. The copy shares the datasets, which never change.
+        policy = self._gdumb.storage_policy
+        shared = {id(dataset): dataset for dataset in policy.buffer_datasets}
+        self._policy_at_start = copy.deepcopy(policy, shared)
+        super()._before_training_exp(**kwargs)
+
+    def _undo_episode(self, start: Snapshot) -> None:
+        super()._undo_episode(start)
+        self._gdumb.storage_policy = self._policy_at_start
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         for group, high in zip(self.optimizer.param_groups, self._max_lrs, strict=True):

@@ -18,6 +18,7 @@ from avalanche_nice.baselines.shared.network import bytes_of, intercepting, outp
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import classes_of, samples_of
 from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
+from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training import checks
 from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.settings import Count, checks_settings
@@ -96,6 +97,15 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         return outputs.masked_fill(
             (self._nearest_mean.class_means == 0).all(1).to(outputs.device), _UNSEEN_SCORE
         )
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._means_at_start = self._nearest_mean.class_means
+        super()._before_training_exp(**kwargs)
+
+    def _undo_episode(self, start: Snapshot) -> None:
+        # An eval in mid-episode adds rows to the means, and the snapshot needs the shapes it saw.
+        self._nearest_mean.class_means = self._means_at_start
+        super()._undo_episode(start)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # The last score must come from the exemplars' means, even if the last epoch was scored.
