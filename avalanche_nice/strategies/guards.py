@@ -46,6 +46,7 @@ class Guarded(CachedBatches):
         self.pairing = Pairing()
         self._frozen_modes = FrozenModes()
         self._episode_samples: Samples | None = None
+        self._learned_shapes: set[tuple[int, ...]] = set()
 
     @property
     def memory_bytes(self) -> int:
@@ -72,6 +73,12 @@ class Guarded(CachedBatches):
         if samples.columns is not None and not checks.all_finite(samples.columns[:1]):
             row = int((~samples.columns[0].isfinite()).nonzero()[0, 0])
             raise self._non_finite(f"Sample {row} holds a NaN or an infinity")
+        shapes = sorted(samples.input_shapes | self._learned_shapes) if self._joins_inputs(samples) else []
+        if len(shapes) > 1:
+            raise ValueError(
+                f"{type(self).__name__} joins stored inputs with new ones, and these differ in shape: "
+                f"{shapes[0]} and {shapes[-1]}. Pad or resize all inputs to one shape."
+            )
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         # Avalanche's growing heads ask for this list, which some of its own benchmarks lack.
@@ -85,6 +92,10 @@ class Guarded(CachedBatches):
         if not self.is_training:
             checks.check_labels(self.mb_y.unique().tolist(), self.mb_output.shape[1])
         return super().criterion()
+
+    def _joins_inputs(self, samples: Samples) -> bool:
+        """Whether inputs of different batches, and of different episodes, meet in one tensor."""
+        return False
 
     def _count_finished_episodes(self) -> int:
         return self.clock.train_exp_counter
@@ -125,6 +136,8 @@ class Guarded(CachedBatches):
         super()._after_training_epoch(**kwargs)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
+        if self._episode_samples is not None and self._joins_inputs(self._episode_samples):
+            self._learned_shapes = self._episode_samples.input_shapes
         self._episode_samples = None
         super()._after_training_exp(**kwargs)
 

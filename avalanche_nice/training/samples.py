@@ -74,6 +74,14 @@ class Samples:
         with preserved_randomness():
             return torch.cat([self._read(rows)[1].cpu().long() for rows in self._all_rows()])
 
+    @cached_property
+    def input_shapes(self) -> set[tuple[int, ...]]:
+        """The shapes that one input takes. A collate function that pads gives several."""
+        if not self.has_own_collate:
+            return {tuple(self.example.shape[1:])}
+        with preserved_randomness():
+            return {tuple(self._read(row)[0].shape[1:]) for row in torch.arange(len(self)).split(1)}
+
     def batch(self, indices: Tensor) -> list[Tensor]:
         """Inputs, labels and any further columns of these rows."""
         if self.columns is None:

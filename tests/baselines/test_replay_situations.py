@@ -1,4 +1,4 @@
-"""What users bring to a replay method."""
+"""What users bring to a replay method's memory; what every method meets is in training/test_situations.py."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from avalanche.benchmarks import benchmark_with_validation_stream, class_increme
 from avalanche.benchmarks.classic import SplitMNIST
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.models import IncrementalClassifier, SimpleMLP
-from helpers import benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of, write_mnist
+from helpers import benchmark_of, blob_benchmark, blobs, dataset_of, tensors_of, write_mnist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay_helpers import OURS, STOCK, Watch, build, held, mlp, stream_accuracy, trained
@@ -80,7 +80,7 @@ def test_memory_bytes_count_all_that_is_kept(method, per_entry, besides, sample_
 
 
 @pytest.mark.parametrize("method", ALL)
-def test_a_stream_without_task_labels_and_with_validation_trains(method):
+def test_validation_samples_never_reach_the_memory(method):
     x, y = blobs(range(6))
     order = torch.randperm(len(y))
     data = as_classification_dataset(dataset_of(x[order], y[order]))
@@ -88,29 +88,9 @@ def test_a_stream_without_task_labels_and_with_validation_trains(method):
         {"train": data, "test": data}, class_order=range(6), num_experiences=3
     )
     benchmark = benchmark_with_validation_stream(whole, 0.5)
-    strategy = trained(build(method, train_epochs=6), benchmark.train_stream)
-    assert stream_accuracy(strategy, benchmark.test_stream) > 0.3
+    strategy = trained(build(method, train_epochs=1), benchmark.train_stream)
     stored = strategy.memory["x"] if method in OURS else torch.stack([item[0] for item in strategy.buffer])
     assert torch.cdist(stored, tensors_of(*benchmark.valid_stream)[0]).min() > 0.1
-
-
-@pytest.mark.parametrize("method", ALL)
-def test_evaluating_at_any_time_gives_finite_scores_and_changes_nothing(method):
-    benchmark, watch = blob_benchmark(per_class=8), Watch("after_eval_iteration", lambda s: s.mb_output)
-    runs = []
-    for eval_every in (-1, 1):
-        torch.manual_seed(1)
-        strategy = build(method, SimpleMLP(6, 12, 16), eval_every=eval_every, plugins=[watch])
-        runs.append(trained(strategy, benchmark.train_stream, eval_streams=[benchmark.test_stream]))
-    assert watch.seen and all(scores.isfinite().all() for scores in watch.seen)
-    assert same_weights(runs[0].model, runs[1].model)
-
-
-@pytest.mark.parametrize("method", ALL)
-def test_a_float64_model_trains_with_adam_on_float32_data(method):
-    benchmark, model = blob_benchmark(), mlp().double()
-    strategy = build(method, model, optimizer=torch.optim.Adam(model.parameters(), 0.02), train_epochs=6)
-    assert stream_accuracy(trained(strategy, benchmark.train_stream[:2]), benchmark.test_stream[1]) > 0.9
 
 
 @pytest.mark.parametrize("method", OURS)
@@ -125,13 +105,6 @@ def test_batch_norm_survives_a_batch_and_a_memory_of_one(method):
 def test_batch_norm_survives_a_single_stored_sample(method, mem_size):
     strategy = build(method, mlp(6, 12, nn.BatchNorm1d(24)), mem_size=mem_size)
     assert held(trained(strategy, blob_benchmark().train_stream)) == mem_size
-
-
-@pytest.mark.parametrize("method", ALL)
-def test_a_lazy_model_trains(method):
-    benchmark, model = blob_benchmark(), nn.Sequential(nn.LazyLinear(24), nn.ReLU(), nn.Linear(24, 6))
-    strategy = trained(build(method, model, train_epochs=6), benchmark.train_stream[:1])
-    assert stream_accuracy(strategy, benchmark.test_stream[0]) > 0.9
 
 
 @pytest.mark.parametrize("method", OURS)
@@ -150,19 +123,6 @@ def test_token_inputs_stay_integers(method):
     benchmark = benchmark_of(data, data, ((0, 1), (2, 3), (4, 5)))
     strategy = trained(build(method, nn.Sequential(nn.Embedding(6, 4), mlp())), benchmark.train_stream)
     assert strategy.memory["x"].dtype == torch.long
-
-
-@pytest.mark.parametrize("method", [FDR, TAMiL, ER, DER, GDumb])
-def test_a_class_may_return(method):
-    benchmark = blob_benchmark()
-    strategy = trained(build(method, train_epochs=6), [benchmark.train_stream[index] for index in (0, 1, 0)])
-    assert stream_accuracy(strategy, benchmark.test_stream[0]) > 0.9 and held(strategy) <= 20
-
-
-@pytest.mark.parametrize("method", (*ALL, Naive))
-def test_a_label_beyond_the_outputs_is_named(method):
-    with pytest.raises(ValueError, match="Label 7 does not fit"):
-        build(method).train(blob_benchmark(((0, 7),)).train_stream[0])
 
 
 @pytest.mark.parametrize("method", [TAMiL, ICaRL])

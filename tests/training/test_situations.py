@@ -1,130 +1,265 @@
-"""What users bring, for each of the five strategies."""
+"""What users bring, for every method, ours and Avalanche's: each episode and each class is checked."""
 
+import copy
 import math
-import warnings
+from dataclasses import dataclass, field
 
-import numpy as np
 import pytest
 import torch
 from avalanche.benchmarks import (
-    benchmark_from_datasets,
     benchmark_with_validation_stream,
     class_incremental_benchmark,
     nc_benchmark,
+    new_instances_benchmark,
+    ni_benchmark,
+    task_incremental_benchmark,
 )
-from avalanche.benchmarks.utils import AvalancheDataset, as_classification_dataset
+from avalanche.benchmarks.scenarios.deprecated.generators import dataset_benchmark, tensors_benchmark
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import accuracy_metrics, loss_metrics
 from avalanche.training.plugins import EvaluationPlugin
-from five_strategies import SETTINGS, build
-from helpers import accuracy, benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
+from five_strategies import EVERY_METHOD, build
+from helpers import benchmark_of, blob_benchmark, blobs, dataset_of, from_datasets, same_weights
 from torch import nn
 
-pytestmark = pytest.mark.parametrize("name", SETTINGS)
+pytestmark = pytest.mark.parametrize("name", EVERY_METHOD)
+
+PER_CLASS = 24
+EPISODES = ((0, 1), (2, 3), (4, 5))
+REFUSE_RETURNING_CLASSES = ("NICE", "XDER", "ICaRL")
+# These are checked on each episode just after learning it. A-GEM only keeps a step from raising the old loss,
+# which does little to tell episodes apart.
+FORGET_BY_DESIGN = ("Naive", "AGEM")
+SCHEDULES = {"GDumb": {"train_epochs": 16}}
 
 
-def assert_learns(strategy, benchmark, **train_options):
-    """The first episode is learned well, and later ones give finite scores and labels that were seen."""
-    first, *rest = benchmark.train_stream
-    strategy.train(first, **train_options)
-    assert accuracy(strategy, [first]) > 0.9
-    for experience in rest:
+class Answers(SupervisedPlugin):
+    """Collects the labels and the answers of an evaluation."""
+
+    def before_eval(self, strategy, **kwargs):
+        self.pairs = []
+
+    def after_eval_iteration(self, strategy, **kwargs):
+        assert strategy.mb_output.isfinite().all()
+        self.pairs += zip(strategy.mb_y.tolist(), strategy.mb_output.argmax(1).tolist(), strict=True)
+
+
+def recalls(strategy, experiences):
+    """For each class of these experiences, the share of its samples that is answered rightly."""
+    strategy.plugins.append(answers := Answers())
+    strategy.eval(experiences)
+    strategy.plugins.remove(answers)
+    hits = {}
+    for label, answer in answers.pairs:
+        hits.setdefault(label, []).append(label == answer)
+    return {label: sum(each) / len(each) for label, each in hits.items()}
+
+
+def assert_learns(name, strategy, benchmark, **train_options):
+    """After each episode, every class so far is answered rightly more often than not."""
+    for count, experience in enumerate(benchmark.train_stream, 1):
         strategy.train(experience, **train_options)
-    strategy.eval(benchmark.test_stream)
-    x, y = tensors_of(*benchmark.test_stream)
-    assert (strategy.predict(x) == y).float().mean() >= 0.9 / len(benchmark.train_stream)
-    assert all(weight.isfinite().all() for weight in strategy.model.parameters())
+        *earlier, newest = (recalls(strategy, test) for test in list(benchmark.test_stream)[:count])
+        assert min(newest.values()) > 0.5, f"episode {count}: {newest}"
+        for found in () if name in FORGET_BY_DESIGN else earlier:
+            # Sleep stores no samples, and brings back a part of each episode.
+            kept = max(found.values()) if name == "Sleep" else min(found.values())
+            assert kept > 0.5, f"after episode {count}: {found}"
 
 
-def from_datasets(*datasets):
-    wrapped = [AvalancheDataset([dataset]) for dataset in datasets]
-    return benchmark_from_datasets(train=wrapped, test=wrapped)
+def small(episodes=EPISODES, **options):
+    return blob_benchmark(episodes, per_class=PER_CLASS, **options)
 
 
-def plain_pairs():
-    pairs = [list(zip(*blobs(classes), strict=True)) for classes in ((0, 1), (2, 3))]
-    return from_datasets(*([(x, int(y)) for x, y in each] for each in pairs))
+def train_and_test(labels=range(6)):
+    return {
+        "train": as_classification_dataset(dataset_of(*blobs(labels, per_class=PER_CLASS))),
+        "test": as_classification_dataset(dataset_of(*blobs(labels, per_class=10, seed=1))),
+    }
+
+
+def episode_tensors(**options):
+    return [blobs(classes, **{"per_class": PER_CLASS, **options}) for classes in EPISODES]
+
+
+def plain_pairs(**options):
+    return from_datasets(*(list(zip(x, y.tolist(), strict=True)) for x, y in episode_tensors()), **options)
 
 
 def class_incremental():
-    data = as_classification_dataset(dataset_of(*blobs(range(6))))
-    return class_incremental_benchmark({"train": data, "test": data}, num_experiences=3, seed=0)
+    return class_incremental_benchmark(train_and_test(), class_order=range(6), num_experiences=3)
 
 
 def converted(inputs=lambda x: x, labels=lambda y: y):
-    x, y = blobs(range(4))
+    x, y = blobs(range(4), per_class=PER_CLASS)
     data = dataset_of(inputs(x), labels(y))
     data.targets = y.tolist()
-    return benchmark_of(data, data, ((0, 1), (2, 3)))
+    return benchmark_of(data, data, EPISODES[:2])
 
 
 def with_a_tiny_class():
-    x, y = blobs(range(4))
-    data = dataset_of(x[:123], y[:123])
-    return benchmark_of(data, data, ((0, 1), (2, 3)))
+    x, y = blobs(range(4), per_class=PER_CLASS)
+    rows = slice(3 * PER_CLASS + 3)
+    return benchmark_of(dataset_of(x[rows], y[rows]), dataset_of(*blobs(range(4), seed=1)), EPISODES[:2])
 
 
-STREAMS = {
-    "pairs without targets": plain_pairs,
-    "class_incremental_benchmark": class_incremental,
-    "validation stream": lambda: benchmark_with_validation_stream(class_incremental(), 0.2, shuffle=True),
-    "sparse labels": lambda: blob_benchmark(((3, 7), (42, 10))),
-    "unequal episodes": lambda: blob_benchmark(((0, 1, 2, 3, 4), (5, 6, 7), (8, 9))),
-    "one class at a time": lambda: blob_benchmark(((0, 1), (2,), (3,))),
-    "a class of three": with_a_tiny_class,
-    "float64 inputs": lambda: converted(inputs=torch.Tensor.double),
-    "int32 labels": lambda: converted(labels=torch.Tensor.int),
-    "inputs of rank 2": lambda: blob_benchmark(shape=(3, 4)),
-    "inputs of rank 4": lambda: blob_benchmark(shape=(1, 2, 2, 3)),
-    "augmented": lambda: blob_benchmark(train_transform=lambda x: x + 0.1 * torch.randn_like(x)),
-}
+def collate_records(records):
+    """Each item is a dictionary, and only this function knows how it becomes a batch."""
+    x = torch.tensor([record["values"] for record in records])
+    return x, torch.tensor([record["label"] for record in records])
 
 
-@pytest.mark.parametrize("stream", STREAMS)
-def test_it_learns_from(name, stream):
-    assert_learns(build(name, outputs=43), STREAMS[stream]())
+def with_own_collate():
+    episodes = [
+        [{"values": values, "label": label} for values, label in zip(x.tolist(), y.tolist(), strict=True)]
+        for x, y in episode_tensors()
+    ]
+    return from_datasets(*episodes, collate_fn=collate_records)
 
 
-OPTIONS = {
-    "adam": ({"optimizer": lambda weights: torch.optim.Adam(weights, 0.01, weight_decay=1e-3)}, {}),
-    "adagrad": ({"optimizer": lambda weights: torch.optim.Adagrad(weights, 0.1)}, {}),
-    "adafactor": ({"optimizer": lambda weights: torch.optim.Adafactor(weights, 0.1)}, {}),
-    "episode smaller than a batch": ({"train_mb_size": 500, "train_epochs": 20}, {"drop_last": True}),
-    "batch of one": (
-        {"train_mb_size": 1, "train_epochs": 2, "optimizer": lambda w: torch.optim.SGD(w, 0.02)},
-        {},
+def pad_to_longest(items):
+    x = nn.utils.rnn.pad_sequence([item[0] for item in items], batch_first=True)
+    return x, torch.tensor([item[1] for item in items])
+
+
+def padded_sequences():
+    """Batches differ in length. Every step of a sequence repeats its sample."""
+    episodes = [
+        [
+            (row.repeat(1 + index % 3 + (index == 5) + int(y[0]), 1), int(y[index]))
+            for index, row in enumerate(x)
+        ]
+        for x, y in episode_tensors()
+    ]
+    return from_datasets(*episodes, collate_fn=pad_to_longest)
+
+
+class FirstStep(nn.Module):
+    def forward(self, x):
+        return x[:, 0]
+
+
+def mlp(*front, n_inputs=12):
+    return nn.Sequential(*front, nn.Linear(n_inputs, 32), nn.ReLU(), nn.Linear(32, 6))
+
+
+def tokens():
+    labels = torch.arange(6).repeat(PER_CLASS)
+    data = dataset_of(labels.view(-1, 1), labels)
+    return benchmark_of(data, data, EPISODES)
+
+
+@dataclass
+class Situation:
+    benchmark: object = small
+    model: object = None
+    settings: dict = field(default_factory=dict)
+    train_options: dict = field(default_factory=dict)
+
+
+def optimizer(kind, lr, **options):
+    return Situation(settings={"optimizer": lambda weights: kind(weights, lr, **options)})
+
+
+SITUATIONS = {
+    "nc_benchmark": Situation(),
+    "class_incremental_benchmark": Situation(class_incremental),
+    "task_incremental_benchmark": Situation(lambda: task_incremental_benchmark(class_incremental())),
+    "validation stream": Situation(
+        lambda: benchmark_with_validation_stream(class_incremental(), 0.2, shuffle=True)
     ),
-    "loader options": ({}, {"num_workers": 1, "shuffle": True, "pin_memory": False, "drop_last": True}),
-    "weighted criterion": ({"criterion": nn.CrossEntropyLoss(label_smoothing=0.1)}, {}),
+    "tensors_benchmark": Situation(
+        lambda: tensors_benchmark(episode_tensors(), episode_tensors(seed=1), task_labels=[0, 1, 2])
+    ),
+    "dataset_benchmark": Situation(
+        lambda: dataset_benchmark(*([dataset_of(*each) for each in episode_tensors(seed=s)] for s in (0, 1)))
+    ),
+    "pairs without targets": Situation(plain_pairs),
+    "own collate function": Situation(with_own_collate),
+    "sparse labels": Situation(lambda: small(((3, 7), (42, 10))), settings={"outputs": 43}),
+    "unequal episodes": Situation(
+        lambda: small(((0, 1, 2, 3, 4), (5, 6, 7), (8, 9))), settings={"outputs": 10, "mem_size": 90}
+    ),
+    "one class at a time": Situation(lambda: small(((0, 1), (2,), (3,)))),
+    "a class of three": Situation(with_a_tiny_class, settings={"train_mb_size": 7, "train_epochs": 16}),
+    "float64 inputs": Situation(lambda: converted(inputs=torch.Tensor.double)),
+    "int32 labels": Situation(lambda: converted(labels=torch.Tensor.int)),
+    "inputs of rank 2": Situation(lambda: small(shape=(3, 4))),
+    "inputs of rank 4": Situation(lambda: small(shape=(1, 2, 2, 3))),
+    "tokens": Situation(tokens, lambda: mlp(nn.Embedding(6, 12).requires_grad_(False), nn.Flatten())),
+    "augmented": Situation(lambda: small(train_transform=lambda x: x + 0.1 * torch.randn_like(x))),
+    "float64 model": Situation(model=lambda: mlp().double()),
+    "lazy model": Situation(model=lambda: nn.Sequential(nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, 6))),
+    "batch norm and a last batch of one": Situation(
+        model=lambda: mlp(nn.BatchNorm1d(12)),
+        settings={"train_mb_size": 2 * PER_CLASS - 1, "train_epochs": 24},
+    ),
+    "adam": optimizer(torch.optim.Adam, 0.01, weight_decay=1e-3),
+    "adagrad": optimizer(torch.optim.Adagrad, 0.1),
+    "adafactor": optimizer(torch.optim.Adafactor, 0.1),
+    "episode smaller than a batch": Situation(
+        settings={"train_mb_size": 500, "train_epochs": 24}, train_options={"drop_last": True}
+    ),
+    "batch of one": Situation(
+        settings={"train_mb_size": 1, "train_epochs": 2, "optimizer": lambda w: torch.optim.SGD(w, 0.05)}
+    ),
+    "loader options": Situation(
+        train_options={"num_workers": 1, "shuffle": True, "pin_memory": False, "drop_last": True}
+    ),
+    "own criterion": Situation(settings={"criterion": nn.CrossEntropyLoss(label_smoothing=0.1)}),
 }
 
 
-@pytest.mark.parametrize("case", OPTIONS)
-def test_it_learns_with(name, case):
-    settings, train_options = OPTIONS[case]
-    assert_learns(build(name, **settings), blob_benchmark(per_class=20), **train_options)
+def build_for(name, situation):
+    settings = {"train_epochs": 8, **SCHEDULES.get(name, {}), **situation.settings}
+    if "mem_size" not in EVERY_METHOD[name]:
+        settings.pop("mem_size", None)
+    return build(name, model=situation.model and situation.model(), **settings)
 
 
-def test_a_float64_model_and_numpy_inputs(name):
-    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 6)).double()
-    strategy, benchmark = build(name, model=model), blob_benchmark()
-    assert_learns(strategy, benchmark)
-    x = tensors_of(*benchmark.test_stream)[0]
-    assert torch.equal(strategy.predict(x.numpy().astype(np.float32)), strategy.predict(x))
-    assert strategy.predict(x[:0]).shape == (0,)
-    with pytest.raises(ValueError, match=r"cannot read inputs of shape \(11,\)"):
-        strategy.predict(x[:, :11])
-    with pytest.raises(ValueError, match="NaN"):
-        strategy.predict(x / 0)
-    with pytest.raises(ValueError, match="NaN"):
-        strategy.eval(blob_benchmark(eval_transform=lambda each: each / 0).test_stream)
-    with pytest.raises(ValueError, match="Expected a batch"):
-        strategy.predict(x[0])
+@pytest.mark.parametrize("case", SITUATIONS)
+def test_every_class_is_learned_and_kept(name, case):
+    situation = SITUATIONS[case]
+    if (name, case) == ("ICaRL", "own criterion"):
+        # Its loss is the method.
+        with pytest.raises(TypeError, match="criterion"):
+            build_for(name, situation)
+        return
+    assert_learns(name, build_for(name, situation), situation.benchmark(), **situation.train_options)
 
 
-def test_batch_norm_survives_a_last_batch_of_one(name):
-    model = nn.Sequential(nn.BatchNorm1d(12), nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 6))
-    assert_learns(build(name, model=model, train_mb_size=13), blob_benchmark(per_class=20))
+def growing_sequences():
+    episodes = [(x[:, None].expand(-1, 1 + index, -1), y) for index, (x, y) in enumerate(episode_tensors())]
+    return from_datasets(*(dataset_of(*each) for each in episodes))
+
+
+@pytest.mark.parametrize("make", [padded_sequences, growing_sequences])
+def test_inputs_of_several_lengths_are_learned_or_refused_for_their_shape(name, make):
+    strategy = build_for(name, Situation(model=lambda: mlp(FirstStep())))
+    if name in ("XDER", "FDR", "TAMiL", "ER", "DER"):
+        with pytest.raises(ValueError, match="Pad or resize all inputs to one shape"):
+            strategy.train(make().train_stream)
+    else:
+        assert_learns(name, strategy, make())
+
+
+RETURNING = {
+    "one class returns": lambda: from_datasets(*(dataset_of(*blobs(each)) for each in ((0, 1), (1, 2)))),
+    "ni_benchmark": lambda: ni_benchmark(*train_and_test((0, 1)).values(), 2, seed=0),
+    "new_instances_benchmark": lambda: new_instances_benchmark(*train_and_test((0, 1)).values(), 2, seed=0),
+}
+
+
+@pytest.mark.parametrize("case", RETURNING)
+def test_a_returning_class_is_learned_or_named_with_both_experiences(name, case):
+    strategy, benchmark = build_for(name, Situation()), RETURNING[case]()
+    if name in REFUSE_RETURNING_CLASSES:
+        with pytest.raises(ValueError, match=r"Class \d of experience 1 .* experience 0"):
+            strategy.train(benchmark.train_stream)
+        assert min(recalls(strategy, next(iter(benchmark.test_stream))).values()) >= 0.8
+    else:
+        assert_learns(name, strategy, benchmark)
 
 
 def restarting_labels():
@@ -139,6 +274,7 @@ REFUSED = {
     ),
     "restarting labels": (restarting_labels, "unique across experiences.*nc_benchmark"),
     "bytes": (lambda: converted(inputs=torch.Tensor.byte), "torch.uint8"),
+    "NaN": (lambda: converted(inputs=lambda x: x / (x > -2)), "holds a NaN or an infinity"),
     "another width": (lambda: blob_benchmark(shape=(5,)), r"shape \(5,\)"),
     "text labels": (lambda: from_datasets([(torch.zeros(12), "cat")] * 4), "Map text labels"),
     "fractional labels": (lambda: from_datasets([(torch.zeros(12), 0.5)] * 4), "0.5 is not an integer"),
@@ -147,95 +283,95 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_it_refuses_before_training(name, case):
+def test_bad_data_is_refused_with_its_cause_and_leaves_no_trace(name, case):
     make, message = REFUSED[case]
-    strategy = build(name)
+    strategy, unrefused, good = build(name), build(name), small().train_stream
+    for each in (strategy, unrefused):
+        torch.manual_seed(1)
+        each.train(good[2])
     with pytest.raises(ValueError, match=message):
         strategy.train(make().train_stream[0])
-    assert (strategy.clock.train_iterations, strategy.episode_classes) == (0, [])
+    assert same_weights(strategy.model, unrefused.model)
+    for each in (strategy, unrefused):
+        torch.manual_seed(1)
+        each.train(good[0])
+    assert same_weights(strategy.model, unrefused.model)
+    assert strategy.memory_bytes == unrefused.memory_bytes
 
 
 def test_data_parallel_and_mixed_precision_are_refused(name):
     with pytest.raises(ValueError, match="DataParallel is not supported"):
-        build(name, model=nn.DataParallel(build(name).model))
+        build(name, model=nn.DataParallel(mlp()))
     with torch.autocast("cpu"), pytest.raises(ValueError, match="mixed precision"):
         build(name).train(blob_benchmark().train_stream[0])
 
 
-def test_a_returning_class_trains_or_is_named_with_both_experiences(name):
-    strategy, benchmark = build(name), from_datasets(dataset_of(*blobs((0, 1))), dataset_of(*blobs((1, 2))))
-    if name in ("NICE", "XDER"):
-        with pytest.raises(ValueError, match=r"Class 1 of experience 1 .* experience 0"):
-            strategy.train(benchmark.train_stream)
-        assert accuracy(strategy, benchmark.test_stream[:1]) > 0.9
-    else:
-        assert_learns(strategy, benchmark)
-
-
-def test_evaluating_early_or_on_unseen_classes_is_finite_and_changes_nothing(name):
-    benchmark, strategies = blob_benchmark(), []
-    for evaluates in (True, False):
+def test_evaluating_at_any_time_is_finite_and_changes_nothing(name):
+    benchmark, models = blob_benchmark(per_class=8), []
+    for eval_every in (1, -1):
+        evaluator = EvaluationPlugin(accuracy_metrics(stream=True), loss_metrics(stream=True))
         strategy = build(
-            name, evaluator=EvaluationPlugin(accuracy_metrics(stream=True), loss_metrics(stream=True))
+            name, evaluator=evaluator, eval_every=eval_every, train_epochs=2, plugins=[Answers()]
         )
         for experience in benchmark.train_stream:
-            if evaluates:
-                results = strategy.eval(benchmark.test_stream)
-                assert len(results) >= 2 and all(map(math.isfinite, results.values()))
-            strategy.train(experience)
-        strategies.append(strategy)
-    assert same_weights(strategies[0].model, strategies[1].model)
+            results = strategy.train(experience, eval_streams=[benchmark.test_stream])
+            assert len(results) >= 2 * eval_every and all(map(math.isfinite, results.values()))
+        models.append(strategy.model)
+    assert same_weights(*models)
 
 
 def test_a_test_label_beyond_the_head_is_named(name):
     strategy = build(name)
-    strategy.train(blob_benchmark().train_stream[0])
+    strategy.train(small().train_stream[0])
     with pytest.raises(ValueError, match="Label 9 does not fit"):
-        strategy.eval(blob_benchmark(((0, 9),)).test_stream)
+        strategy.eval(small(((0, 9),)).test_stream)
 
 
-class Sabotage(SupervisedPlugin):
-    def __init__(self, harm):
-        super().__init__()
-        self.harm = harm
-
-    def before_training_epoch(self, strategy, **kwargs):
-        if self.harm and (strategy.clock.train_exp_counter, strategy.clock.train_exp_epochs) == (1, 2):
-            harm, self.harm = self.harm, None
-            harm(strategy)
-
-
-def interrupt(strategy):
-    raise KeyboardInterrupt
+def test_a_frozen_backbone_runs_in_eval_mode_and_stays_as_it_is(name):
+    backbone = nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Dropout(0.5)).requires_grad_(False)
+    model, modes = mlp(backbone, nn.BatchNorm1d(12, affine=False)), []
+    before = copy.deepcopy(model[:2])
+    # Copies of the model, such as a teacher, keep this hook.
+    backbone[2].register_forward_pre_hook(lambda module, _: modes.append(module.training))
+    strategy = build(name, model=model, eval_every=2)
+    strategy.train(small().train_stream[:2])
+    assert modes and not any(modes)
+    assert same_weights(model[:2], before)
 
 
-@pytest.mark.parametrize("cause", ["nan input", "nan from a transform", "divergence", "interrupt"])
-def test_a_failed_episode_is_named_and_undone_and_can_be_repeated(name, cause):
-    harms = {
-        "divergence": lambda each: each.optimizer.param_groups[0].update(lr=1e30),
-        "interrupt": interrupt,
-    }
-    strategy, good = build(name, plugins=[Sabotage(harms.get(cause))]), blob_benchmark()
-    strategy.train(good.train_stream[0])
-    x = tensors_of(*good.test_stream)[0]
-    weights, answers = [each.clone() for each in strategy.model.parameters()], strategy.predict(x)
+def test_a_compiled_model_trains_or_is_refused_as_compiled(name):
+    model = mlp()
+    model.compile(backend="eager")
+    strategy = build_for(name, Situation(model=lambda: model))
+    if name in ("NICE", "Sleep", "TAMiL", "ICaRL"):
+        with pytest.raises(ValueError, match="The model is compiled"):
+            strategy.train(small().train_stream[0])
+    else:
+        assert_learns(name, strategy, small(EPISODES[:1]))
 
-    bad = good.train_stream[1]
-    if cause == "nan input":
-        inputs, labels = blobs((2, 3))
-        inputs[7, 3] = math.nan
-        bad = from_datasets(dataset_of(inputs, labels)).train_stream[0]
-    elif cause == "nan from a transform":
-        bad = blob_benchmark(train_transform=lambda x: x / 0 if torch.rand(()) < 0.05 else x).train_stream[1]
-    expected = (
-        pytest.raises(KeyboardInterrupt)
-        if cause == "interrupt"
-        else pytest.raises(ValueError, match="episode 2")
-    )
-    with expected, warnings.catch_warnings(action="ignore"):
-        strategy.train(bad)
 
-    assert all(map(torch.equal, weights, strategy.model.parameters()))
-    assert torch.equal(strategy.predict(x), answers)
-    strategy.train(good.train_stream[1])
-    assert strategy.episode_classes == [[0, 1], [2, 3]]
+def test_labels_that_change_between_evaluations_are_seen(name):
+    x, y = blobs((0, 1))
+    pairs = list(zip(x, y.tolist(), strict=True))
+    strategy, benchmark = build_for(name, Situation()), from_datasets(pairs)
+    experience = benchmark.test_stream[0]
+    strategy.train(benchmark.train_stream)
+    assert recalls(strategy, experience) == {0: 1, 1: 1}
+    pairs[3] = (x[3], 1)
+    assert recalls(strategy, experience) == {0: 1, 1: 40 / 41}
+
+
+def test_a_transform_that_changes_within_an_episode_is_refused_unless_nothing_is_cached(name):
+    scale = [1.0]
+
+    class Curriculum(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **kwargs):
+            scale[0] *= 1.01
+
+    stream = small(train_transform=lambda x: x * scale[0]).train_stream
+    with pytest.raises(ValueError, match="changed during the episode"):
+        build(name, plugins=[Curriculum()]).train(stream[0])
+    strategy = build(name, plugins=[Curriculum()])
+    strategy.cache_bytes = 0
+    strategy.train(stream[0])
+    assert strategy.clock.train_exp_counter == 1

@@ -59,6 +59,11 @@ class ReplayStrategy(Strategy):
     def memory_bytes(self) -> int:
         return super().memory_bytes + self.memory.nbytes(self.sample_bytes)
 
+    @property
+    def joins_inputs(self) -> bool:  # type: ignore[override]
+        # Raw inputs take the shape of the episode whose transforms they pass through.
+        return self._fingerprint is None
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"memory": self.memory.state_dict(), "fingerprint": self._fingerprint}
 

@@ -14,6 +14,7 @@ from avalanche_nice.baselines.stock.baseline import ReplayBaseline
 from avalanche_nice.strategies.datasets import samples_of, with_targets
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.settings import Count, NonNegative, checks_settings
 
 
@@ -44,6 +45,9 @@ class DER(ReplayBaseline, stock.DER):
     @property
     def memory_bytes(self) -> int:
         return super().memory_bytes + (self._stored_logits().nbytes if len(self.buffer) else 0)
+
+    def _joins_inputs(self, samples: Samples) -> bool:
+        return True
 
     def _stored_logits(self) -> Tensor:
         logits = self.buffer.logits

@@ -11,6 +11,7 @@ from torch import Tensor
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
 from avalanche_nice.strategies.internals import Criterion
 from avalanche_nice.training.batches import Batches
+from avalanche_nice.training.samples import Samples
 from avalanche_nice.training.settings import Count, checks_settings
 
 
@@ -34,6 +35,9 @@ class ER(ReplayBaseline, Replay):
     @property
     def buffer(self) -> Any:
         return self._replay.storage_policy.buffer
+
+    def _joins_inputs(self, samples: Samples) -> bool:
+        return True
 
 
 class _CachedReplayPlugin(ReplayPlugin):
