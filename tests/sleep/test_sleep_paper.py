@@ -11,7 +11,7 @@ from torch import nn
 
 from avalanche_nice.cli import main
 from avalanche_nice.cli.sleep import DEFAULT_CONFIGS
-from avalanche_nice.data import embeddings
+from avalanche_nice.data.standard import embeddings
 from avalanche_nice.data.standard.patches import make_patches
 from avalanche_nice.experiments.papers.sleep import EXPERIMENTS, Study
 from avalanche_nice.experiments.papers.sleep.case_study import analyse
