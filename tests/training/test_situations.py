@@ -32,6 +32,9 @@ REFUSE_RETURNING_CLASSES = ("NICE", "XDER", "ICaRL")
 # which does little to tell episodes apart.
 FORGET_BY_DESIGN = ("Naive", "AGEM")
 SCHEDULES = {"GDumb": {"train_epochs": 16}}
+# Under replay, old classes dip in an episode's first steps and then recover. A short last episode, with two
+# or three steps an epoch, would end in that dip.
+PAST_THE_DIP = {"train_epochs": 16}
 
 
 class Answers(SupervisedPlugin):
@@ -179,9 +182,10 @@ SITUATIONS = {
     "own collate function": Situation(with_own_collate),
     "sparse labels": Situation(lambda: small(((3, 7), (42, 10))), settings={"outputs": 43}),
     "unequal episodes": Situation(
-        lambda: small(((0, 1, 2, 3, 4), (5, 6, 7), (8, 9))), settings={"outputs": 10, "mem_size": 90}
+        lambda: small(((0, 1, 2, 3, 4), (5, 6, 7), (8, 9))),
+        settings={"outputs": 10, "mem_size": 90, **PAST_THE_DIP},
     ),
-    "one class at a time": Situation(lambda: small(((0, 1), (2,), (3,)))),
+    "one class at a time": Situation(lambda: small(((0, 1), (2,), (3,))), settings=PAST_THE_DIP),
     "a class of three": Situation(with_a_tiny_class, settings={"train_mb_size": 7, "train_epochs": 16}),
     "float64 inputs": Situation(lambda: converted(inputs=torch.Tensor.double)),
     "int32 labels": Situation(lambda: converted(labels=torch.Tensor.int)),
@@ -237,7 +241,9 @@ def growing_sequences():
 @pytest.mark.parametrize("make", [padded_sequences, growing_sequences])
 def test_inputs_of_several_lengths_are_learned_or_refused_for_their_shape(name, make):
     strategy = build_for(name, Situation(model=lambda: mlp(FirstStep())))
-    if name in ("XDER", "FDR", "TAMiL", "ER", "DER"):
+    # These read their memory through the dataset's collate function, so it is enough if that pads.
+    is_padded = name in ("GDumb", "AGEM", "ICaRL") and make is padded_sequences
+    if "mem_size" in EVERY_METHOD[name] and not is_padded:
         with pytest.raises(ValueError, match="Pad or resize all inputs to one shape"):
             strategy.train(make().train_stream)
     else:

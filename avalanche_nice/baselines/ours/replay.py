@@ -59,11 +59,6 @@ class ReplayStrategy(Strategy):
     def memory_bytes(self) -> int:
         return super().memory_bytes + self.memory.nbytes(self.sample_bytes)
 
-    @property
-    def joins_inputs(self) -> bool:  # type: ignore[override]
-        # Raw inputs take the shape of the episode whose transforms they pass through.
-        return self._fingerprint is None
-
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"memory": self.memory.state_dict(), "fingerprint": self._fingerprint}
 
@@ -92,6 +87,10 @@ class ReplayStrategy(Strategy):
         if self.samples.is_random:
             self._unaugmented = unaugmented(self.samples)
         self._start_episode()
+
+    def _joins_inputs(self, samples: Samples) -> bool:
+        # Raw inputs take the shape of the episode whose transforms they pass through.
+        return self._fingerprint is None
 
     def _start_episode(self) -> None:
         """Prepare for the episode in `self.samples`."""

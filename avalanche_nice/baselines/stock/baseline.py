@@ -11,6 +11,7 @@ from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.guards import Guarded
 from avalanche_nice.strategies.internals import Criterion, leave_training
 from avalanche_nice.strategies.state import Snapshot
+from avalanche_nice.training.samples import Samples
 
 LABEL_BYTES = 8
 
@@ -79,6 +80,10 @@ class ReplayBaseline(Baseline):
             samples.batch(slots) + [column.index_select(0, slots) for column in extra_columns]
             for slots in draws(len(samples), size, host_rng(), self.device)
         )
+
+    def _joins_inputs(self, samples: Samples) -> bool:
+        # The buffer is read through the dataset's own collate function, which may pad.
+        return not samples.has_own_collate
 
 
 def loss_function(criterion: Criterion | None) -> Criterion:

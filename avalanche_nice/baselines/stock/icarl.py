@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from avalanche_nice.baselines.shared.network import bytes_of, intercepting, output_layer_name
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline
-from avalanche_nice.strategies.datasets import classes_of, samples_of
+from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import ICaRLPlugin, set_criterion
 from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training import checks
@@ -93,6 +93,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
         outputs = self.model(self.mb_x)
         if self.is_training:
             return outputs
+        # Avalanche gives every evaluated label a score, whether or not the model has an output for it.
+        checks.check_labels(self.mb_y.unique().tolist(), self._body.head.out_features)
         # Avalanche gives an unseen class a zero mean, which can be the nearest.
         return outputs.masked_fill(
             (self._nearest_mean.class_means == 0).all(1).to(outputs.device), _UNSEEN_SCORE
@@ -139,13 +141,18 @@ class _Body(nn.Module):
         self.model = model
         self.head_name: str | None = None
 
+    @property
+    def head(self) -> nn.Linear:
+        assert self.head_name is not None
+        return cast(nn.Linear, self.model.get_submodule(self.head_name))
+
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             return self.model(x)
         if self.head_name is None:
             self.head_name = output_layer_name(self.model, x)
         features: list[Tensor] = []
-        with intercepting(self.model.get_submodule(self.head_name), features.append):
+        with intercepting(self.head, features.append):
             self.model(x)
         # Avalanche keeps its class means in float32, whatever the model's type.
         return normalize(features[-1].float(), dim=1)
@@ -161,7 +168,11 @@ class _Exemplars(SupervisedPlugin):
         self._learning: Any = None  # The dataset of the episode under way.
 
     def after_train_dataset_adaptation(self, strategy: ICaRL, **kwargs: Any) -> None:
-        self._classes = classes_of(strategy, strategy.experience.dataset)
+        # Before the exemplars join the data, which would hide its own shape and type.
+        samples = samples_of(strategy, strategy.adapted_dataset, cached=False)
+        strategy.model_adaptation()
+        strategy.check_episode(samples)
+        self._classes = samples.labels.unique().tolist()
         checks.check_classes_are_new(self._classes, self._episode_classes)
         if (needed := len(self.by_class) + len(self._classes)) > strategy.mem_size:
             raise ValueError(
