@@ -60,7 +60,8 @@ def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
 
     page = Path("out/report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
-    printed = capsys.readouterr().out
+    summary, _, printed = capsys.readouterr().out.partition("\n\n")
+    assert summary.startswith("Data:     animals.csv")
     for name in ("results.csv", "tables.md", "tables.tex"):
         Path("out", name).unlink()
     assert run("report out") == 0
@@ -125,7 +126,8 @@ def test_only_what_is_missing_or_changed_is_run():
 
 
 def test_a_stock_avalanche_strategy_runs_by_its_name_with_its_own_settings():
-    settings = ["settings.ewc.based_on=avalanche.training:EWC", "settings.ewc.ewc_lambda=0.1"]
+    # Old classes dip in an episode's first steps, and the config's four epochs end before they recover.
+    settings = ["epochs=12", "settings.ewc.based_on=avalanche.training:EWC", "settings.ewc.ewc_lambda=0.1"]
     assert run("compare small.yaml --out out --methods ewc avalanche.training:Replay --set", *settings) == 0
     replay, ewc = results("out").itertuples()
     assert (replay.mem_size, ewc.budget) == (41, 0)
@@ -174,7 +176,7 @@ def test_odd_names_stay_text():
         ("small.yaml --set settings.nice.phase_epoch=1", "did you mean 'phase_epochs'"),
         ("small.yaml --set settings.nice.activation_fraction=2", "activation_fraction=2"),
         ("small.yaml --set settings.nicee.lr=1", "did you mean 'nice'"),
-        ("small.yaml --methods naive nice --set epochs=1", "too few for phases"),
+        ("small.yaml --methods naive nice --set settings.nice.phase_epochs=4", "too few for phases"),
         ("small.yaml --set model.outputs=4", "Label 4 does not fit"),
         ("small.yaml --methods naive err", "Unknown method 'err'"),
         ("small.yaml --methods pathlib:Path", "not an Avalanche strategy"),

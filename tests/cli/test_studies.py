@@ -81,7 +81,8 @@ def test_activations_rank_first_the_neurons_that_tell_episode_1_apart():
     noise[:, 7] += 10 * table["label"].isin(["ant", "bee"])
     table.iloc[:, :12] = noise
     table.to_csv("animals.csv", index=False)
-    assert run("activations small.yaml --out out") == 0
+    # Scaling would centre the column on episode 1, and inputs are recorded rectified.
+    assert run("activations small.yaml --out out --set data.normalize=none") == 0
     ranking = pd.read_csv("out/activations/activations.csv")
     assert (len(ranking), ranking["importance"].sum()) == (12 + 48 + 6, pytest.approx(100, abs=0.01))
     best_input = ranking[ranking.groupby("layer")["neuron"].transform("size") == 12].iloc[0]

@@ -4,6 +4,7 @@ import platform
 import random
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ def perform(
     benchmark = stream.benchmark()
     episodes = (stream.benchmark(joint=True) if is_joint else benchmark).train_stream
     scoreboard = Scoreboard()
-    tracers = [Tracer(run.trace, scoreboard, benchmark.test_stream[0])] if run.trace else []
+    score_first_episode = partial(scoreboard.evaluate, experiences=benchmark.test_stream[0])
+    tracers = [Tracer(run.trace, score_first_episode)] if run.trace else []
     total, disable = len(episodes) * run.training.epochs, None if show_progress else True
     with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
         strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))

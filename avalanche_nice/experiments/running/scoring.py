@@ -1,7 +1,7 @@
 """Plugins that watch a run: its test accuracy, its first episode during training, and its progress."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from avalanche.benchmarks import CLExperience
@@ -19,11 +19,12 @@ class Scoreboard(SupervisedPlugin):
 
     def evaluate(
         self, strategy: SupervisedTemplate, experiences: CLExperience | Iterable[CLExperience]
-    ) -> None:
+    ) -> float:
         self.right: Counter[int] = Counter()
         self.asked: Counter[int] = Counter()
         with preserved_randomness():
             strategy.eval(experiences)
+        return self.accuracy()
 
     def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # An outside strategy may diverge without a word, and NaN scores would pass for chance.
@@ -38,11 +39,11 @@ class Scoreboard(SupervisedPlugin):
 
 
 class Tracer(SupervisedPlugin):
-    """Scores one experience between the updates of an episode's first epochs, and after every epoch."""
+    """Calls `measure` between the updates of an episode's first epochs, and after every epoch."""
 
-    def __init__(self, trace: Trace, scoreboard: Scoreboard, experience: CLExperience) -> None:
+    def __init__(self, trace: Trace, measure: Callable[[SupervisedTemplate], float]) -> None:
         super().__init__()
-        self.trace, self.scoreboard, self.experience = trace, scoreboard, experience
+        self.trace, self.measure = trace, measure
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # The current episode's (epoch, update, accuracy), counted from 1.
@@ -59,8 +60,7 @@ class Tracer(SupervisedPlugin):
             self._score(strategy)
 
     def _score(self, strategy: SupervisedTemplate) -> None:
-        self.scoreboard.evaluate(strategy, self.experience)
-        self.points.append((strategy.clock.train_exp_epochs + 1, self.updates, self.scoreboard.accuracy()))
+        self.points.append((strategy.clock.train_exp_epochs + 1, self.updates, self.measure(strategy)))
 
 
 class EpochBar(SupervisedPlugin):
