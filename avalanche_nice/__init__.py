@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from avalanche_nice.strategies.nice import NICE, AgingPlugin, ContextPlugin
     from avalanche_nice.strategies.sleep import Sleep, SleepPlugin
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FDR",

@@ -1,6 +1,6 @@
 """Table 6 of the NICE supplement, with the Gaussian detector and its controls.
 
-NICE is trained once for each seed, and every detector is fitted on that one run.
+For each seed, one run of `nice` serves the Gaussians, and one of `nice-logistic` all other detectors.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import csv
 import dataclasses
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ from avalanche_nice.cli import options
 from avalanche_nice.experiments.config.plan import Run, plan_runs
 from avalanche_nice.experiments.running.learning import start
 from avalanche_nice.experiments.stream import Stream
-from avalanche_nice.nice.detectors import DETECTORS, Detector, Episode, GaussianDetector, make_detector
+from avalanche_nice.nice.detectors import DETECTORS, DecisionRule, Episode, make_detector
 from avalanche_nice.nice.network import Front, Tap, logits_tap
 
-PIXELS = "gaussian on inputs"
-OWN_CLASS = ", own class"
+CONTROLS = {
+    "gaussian on episode 1": {"first_episode_only": True},
+    "gaussian on inputs": {"inputs_only": True},
+}
 ACCURACIES = ["context_accuracy", "accuracy"]
 COLUMNS = [
     *("dataset", "seed", "detector", "budget", *ACCURACIES),
@@ -37,16 +39,18 @@ BATCH_SIZE = 256
 class Entry:
     name: str
     budget: float
-    detector: Detector
+    detector: DecisionRule
     budget_bytes: int = 0
     fit_seconds: float = 0.0
 
 
-class Panel(Detector):
+class Panel(DecisionRule):
     """Hands each episode to several detectors, each with its own budget. The first one answers."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self.entries = entries
+        self.is_papers_kind = entries[0].detector.is_papers_kind
+        self.least_episodes = entries[0].detector.least_episodes
 
     def fit(self, episode: Episode) -> None:
         for entry in self.entries:
@@ -63,8 +67,8 @@ class Panel(Detector):
     def taps(self) -> list[Tap]:
         return self.entries[0].detector.taps()
 
-    def scorer(self) -> nn.Module:
-        return self.entries[0].detector.scorer()
+    def answerer(self, episodes: Sequence[Sequence[int]]) -> nn.Module:
+        return self.entries[0].detector.answerer(episodes)
 
     @property
     def memory_bytes(self) -> int:
@@ -83,7 +87,8 @@ def main() -> None:
     options.add_config_options(parser)
     parser.epilog = "--methods chooses among the detectors; --budgets applies to gaussian and logistic."
     arguments = parser.parse_args()
-    names, arguments.methods = arguments.methods or list(DETECTORS), ["nice-logistic"]
+    names = arguments.methods or list(DETECTORS)
+    arguments.methods = sorted({_method_for(name) for name in names})
     budgets, arguments.budgets = arguments.budgets or [1, 2, 4], [1]
     try:
         path = compare(arguments, names, budgets)
@@ -117,16 +122,12 @@ def compare(arguments: argparse.Namespace, names: list[str], budgets: list[float
 
 def panel_for(run: Run, names: list[str], budgets: list[float]) -> Panel:
     entries = []
-    for name in names:
+    for name in (name for name in names if _method_for(name) == run.method):
         settings = run.keywords.get("detector_options") if name == "logistic" else None
         scales = budgets if name in ("gaussian", "logistic") else [1]
         entries += [Entry(name, budget, make_detector(name, settings)) for budget in scales]
         if name == "gaussian":
-            # Raw pixels can do better with little sharing, so the control gets both.
-            entries.append(Entry(PIXELS, 1, GaussianDetector(inputs_only=True)))
-            entries.append(
-                Entry(f"{PIXELS}, sharing 0.1", 1, GaussianDetector(inputs_only=True, sharing=0.1))
-            )
+            entries += [Entry(title, 1, make_detector(name, control)) for title, control in CONTROLS.items()]
     return Panel(entries)
 
 
@@ -145,10 +146,6 @@ def rows_of(run: Run, panel: Panel, device: str) -> Iterator[dict[str, Any]]:
     episode_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(device)
     labels = stream.test.labels.to(device)
     logits, *features = read_test_set(strategy, stream, entries, device)
-    firsts = [classes[0] for classes in stream.episodes]
-    best = torch.stack(
-        [part.argmax(1) + first for part, first in zip(logits.split(sizes, 1), firsts, strict=True)], 1
-    )
 
     def row(name: str, budget: float, answers: Tensor) -> dict[str, Any]:
         hits = (episode_of[answers] == episode_of[labels], answers == labels)
@@ -157,26 +154,19 @@ def rows_of(run: Run, panel: Panel, device: str) -> Iterator[dict[str, Any]]:
         }
         return {"dataset": run.dataset, "seed": run.seed, "detector": name, "budget": budget, **scores}
 
-    def within(episodes: Tensor) -> Tensor:
-        return best.gather(1, episodes.unsqueeze(1)).squeeze(1)
-
-    yield row("episode given", 0, within(episode_of[labels]))
+    given = logits.masked_fill(episode_of != episode_of[labels, None], -torch.inf)
+    yield row(f"{run.method}, episode given", 0, given.argmax(1))
     for entry in entries:
         own = [features.pop(0) for _ in entry.detector.taps()]
         began = _now()
-        scorer = entry.detector.scorer().to(device, logits.dtype).eval()
+        answerer = entry.detector.answerer(stream.episodes).to(device, logits.dtype).eval()
         costs = {
             "memory_bytes": entry.detector.memory_bytes,
             "budget_bytes": entry.budget_bytes,
             "fit_seconds": round(entry.fit_seconds + _now() - began, 2),
             "train_seconds": round(train_seconds, 2),
         }
-        yield row(entry.name, entry.budget, within(_answers(scorer, own))) | costs
-        if isinstance(entry.detector, GaussianDetector) and entry.budget == 1:
-            classes = torch.tensor(
-                [label for each in strategy.episode_classes for label in each], device=device
-            )
-            yield row(entry.name + OWN_CLASS, 1, classes[_answers(scorer.class_scores, own)]) | costs
+        yield row(entry.name, entry.budget, _answers(answerer, logits, own)) | costs
 
 
 @torch.no_grad()
@@ -190,9 +180,13 @@ def read_test_set(strategy: Any, stream: Stream, entries: list[Entry], device: s
 
 
 @torch.no_grad()
-def _answers(score: Any, features: list[Tensor]) -> Tensor:
-    batches = zip(*(each.split(8 * BATCH_SIZE) for each in features), strict=True)
-    return torch.cat([score(list(batch)).argmax(1) for batch in batches])
+def _answers(answerer: nn.Module, logits: Tensor, features: list[Tensor]) -> Tensor:
+    batches = zip(*(each.split(8 * BATCH_SIZE) for each in (logits, *features)), strict=True)
+    return torch.cat([answerer(batch[0], list(batch[1:]))[0].argmax(1) for batch in batches])
+
+
+def _method_for(detector: str) -> str:
+    return "nice" if detector == "gaussian" else "nice-logistic"
 
 
 def _now() -> float:

@@ -72,8 +72,15 @@ def same_weights(first, second):
 
 def nice_for(model, optimizer=None, **options):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=1e-3)
-    settings = {"train_epochs": 6, "phase_epochs": 2, "train_mb_size": 16, "evaluator": None, **options}
-    return NICE(model=model, optimizer=optimizer, **settings)
+    # Neurons train however few the samples are, so that tests of large models can be quick.
+    settings = {
+        "train_epochs": 6,
+        "phase_epochs": 2,
+        "train_mb_size": 16,
+        "least_samples": 1,
+        "evaluator": None,
+    }
+    return NICE(model=model, optimizer=optimizer, **settings | options)
 
 
 def logits_of(model, x):

@@ -1,5 +1,6 @@
 """The age rule of NICE's Algorithm 1, as functions of a vector with one age for each neuron."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from avalanche_nice.neurons.operations import Parametric, Weighted
 
 SPARE, LEARNING, MATURE = 0, 1, 2
 INPUT_AGE = 2**30
+FIRST_SHARE = 0.75
 
 
 def recruit(graph: NeuronGraph, ages: Tensor, classes: Sequence[int]) -> Tensor:
@@ -18,15 +20,41 @@ def recruit(graph: NeuronGraph, ages: Tensor, classes: Sequence[int]) -> Tensor:
     return _release_idle(graph, torch.where(called & (ages == SPARE), LEARNING, ages))
 
 
+def enrol(graph: NeuronGraph, ages: Tensor, outputs: Sequence[int]) -> Tensor:
+    """These outputs alone become learners, unless they are mature."""
+    return torch.where(graph.mask_of([graph.output.labels[list(outputs)]]) & (ages == SPARE), LEARNING, ages)
+
+
 def select(graph: NeuronGraph, ages: Tensor, scores: Tensor, fraction: float) -> Tensor:
     """Equation 2: in each family of tied layers, only the top scorers stay learners."""
     ages = ages.clone()
-    candidates = ((ages == LEARNING) & graph.hidden & ~graph.pinned).nonzero()[:, 0]
-    families = graph.families[candidates]
-    for family in families.unique():
-        members = candidates[families == family]
+    for members in _families(graph, ages == LEARNING):
         ages[members[~top_scorers(scores[members], fraction)]] = SPARE
     return _release_idle(graph, ages)
+
+
+def ration(graph: NeuronGraph, ages: Tensor, scores: Tensor, share: float, reserve: int = 0) -> Tensor:
+    """Of each family's neurons that are not mature, `share` may stay learners, and `reserve` stay spare.
+
+    One may always stay.
+    """
+    ages = ages.clone()
+    for free in _families(graph, ages <= LEARNING):
+        members = free[ages[free] == LEARNING]
+        best_first = members[scores[members].argsort(descending=True, stable=True)]
+        most = min(math.ceil(round(share * len(free), 6)), len(free) - reserve)
+        ages[best_first[max(most, 1) :]] = SPARE
+    return _release_idle(graph, ages)
+
+
+def share_for(n_earlier: int, n_to_come: int | None) -> float:
+    """An episode's ration. Earlier ones get more, since all later classes are seen through their neurons."""
+    if not n_earlier:
+        return FIRST_SHARE
+    if n_to_come is not None and n_to_come >= 0:
+        return 2 / (n_to_come + 2)
+    # What is left then falls like 1 / episodes, and not geometrically.
+    return 1 / (n_earlier + 3)
 
 
 def top_scorers(scores: Tensor, fraction: float) -> Tensor:
@@ -70,6 +98,13 @@ def learning_rows(graph: NeuronGraph, ages: Tensor) -> dict[Parametric, Tensor]:
     learners = ages == LEARNING
     active = set(graph.needed(learners, [graph.output]))
     return {each: learners[each.labels] & (each in active) for each in graph.parametric}
+
+
+def _families(graph: NeuronGraph, neurons: Tensor) -> list[Tensor]:
+    """Those of `neurons` that selection may release, by family of tied layers."""
+    candidates = (neurons & graph.hidden & ~graph.pinned).nonzero()[:, 0]
+    families = graph.families[candidates]
+    return [candidates[families == family] for family in families.unique()]
 
 
 def _cuts(graph: NeuronGraph, ages: Tensor, neurons: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

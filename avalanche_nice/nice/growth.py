@@ -13,14 +13,13 @@ from avalanche_nice.neurons.operations import Weighted
 from avalanche_nice.nice.ages import LEARNING, MATURE, SPARE
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.network import AgedNetwork
-from avalanche_nice.nice.selection import activation_scores
+from avalanche_nice.nice.selection import PROBE_SAMPLES, activation_scores
 from avalanche_nice.training.checks import evaluating, require_at_least
 from avalanche_nice.training.randomness import preserved_randomness
 
 # Each episode starts with at least this share of a layer's built width spare and active.
 SPARE_SHARE = 0.25
 GROWTH_AFTER_ADOPTION = 2.0
-_PROBE_SAMPLES = 128
 
 
 class Growth:
@@ -44,21 +43,20 @@ class Growth:
     def check_possible(self, network: AgedNetwork) -> None:
         check_can_widen(network, {layer.name: 1 for layer in _one_layer_per_family(network)})
 
-    def make_room(self, data: EpisodeData, n_outputs: int) -> None:
+    def can_add_neurons(self, network: AgedNetwork) -> bool:
+        return all(self._headroom(layer) > 0 for layer in _one_layer_per_family(network))
+
+    def make_room(self, data: EpisodeData) -> None:
         network, extra = data.network, {}
         # Selection passes over dead neurons, so they pile up among the spare ones. They never learn.
-        is_usable = activation_scores(data, SPARE, _PROBE_SAMPLES) > 0
+        is_usable = activation_scores(data, SPARE, PROBE_SAMPLES) > 0
         for layer in _one_layer_per_family(network):
-            width, spare = layer.shape[0], int(is_usable[layer.labels].sum())
-            built = width - sum(step.get("widen", {}).get(layer.name, 0) for step in self.steps)
-            count = min(
-                math.ceil(SPARE_SHARE * built) - spare, math.floor(min(self.cap * built, 1e9)) - width
-            )
+            missing = math.ceil(SPARE_SHARE * self._built_width(layer)) - int(is_usable[layer.labels].sum())
+            count = min(missing, self._headroom(layer))
             if count > 0:
                 extra[layer.name] = count
         if extra:
             self.widen(network, extra)
-        self.grow_outputs(network, n_outputs)
 
     def grow_outputs(self, network: AgedNetwork, n_outputs: int) -> None:
         missing = n_outputs - network.graph.output.shape[0]
@@ -109,6 +107,12 @@ class Growth:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.has_adopted = list(state["steps"]), state["has_adopted"]
+
+    def _built_width(self, layer: Weighted) -> int:
+        return layer.shape[0] - sum(step.get("widen", {}).get(layer.name, 0) for step in self.steps)
+
+    def _headroom(self, layer: Weighted) -> int:
+        return math.floor(min(self.cap * self._built_width(layer), 1e9)) - layer.shape[0]
 
     def _record(self, network: AgedNetwork, step: dict[str, Any], owners: dict[str, Tensor]) -> None:
         self.steps = [*self.steps, step]

@@ -32,14 +32,14 @@ def warn_of_used_up_layers(network: AgedNetwork, episode: int) -> None:
 
 def warn_if_nothing_was_learned(phases: Phases, table: ClassTable, last_logits: Tensor | None) -> None:
     """Frozen neurons never recover, so outputs with one answer for everything stay at chance."""
-    classes, labels = table.current, phases.data.samples.labels
+    classes, labels = table.labels[-1], phases.data.samples.labels
     # The last batch clears most episodes for free.
     if len(classes) < 2 or (last_logits is not None and len(last_logits[:, classes].argmax(1).unique()) > 1):
         return
     asked = classes[:_MOST_CLASSES]
     rows = torch.cat([(labels == label).nonzero()[:_SAMPLES_OF_A_CLASS, 0] for label in asked])
     with preserved_randomness():
-        (logits,) = phases.data.reader()([logits_tap(classes)], rows)
+        (logits,) = phases.data.reader()([logits_tap(table.current)], rows)
         answers = logits.argmax(1).unique()
         if len(answers) == 1:
             warnings.warn(

@@ -1,7 +1,8 @@
 """NICE's Algorithm 1 (Gurbuz, Moorman and Dovrolis, CVPR 2024). `Learner.learn` shows it whole."""
 
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,12 @@ from avalanche_nice.nice import health
 from avalanche_nice.nice.classes import ClassTable
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.growth import Growth
+from avalanche_nice.nice.growth import Growth, has_incremental_head
 from avalanche_nice.nice.network import NEVER, AgedNetwork
 from avalanche_nice.nice.phases import Phases
 from avalanche_nice.nice.predictor import Predictor
-from avalanche_nice.nice.selection import activation_scores
+from avalanche_nice.nice.routing import Plan, plan_experience
+from avalanche_nice.nice.selection import PROBE_SAMPLES, activation_scores
 from avalanche_nice.nice.steps.compact import Criterion, reason_against_compact_step
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import release_statistics
@@ -29,6 +31,11 @@ from avalanche_nice.training.batches import Batches, drops_last_sample
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
 PHASES = 5
+EPOCHS = 10
+# Where nobody chose the epochs, a small episode is repeated until it has had this many steps.
+LEAST_STEPS = 200
+# With fewer samples of new classes than this, no neuron is spent on them.
+LEAST_SAMPLES = 20
 # Building a predictor may trace the model, and torch.fx patches all modules of the process meanwhile.
 _building = threading.RLock()
 
@@ -50,8 +57,9 @@ class Learner:
         activation_fraction: float = 0.95,
         last_episode: int | None = None,
         max_growth: float | None = None,
+        least_samples: int = LEAST_SAMPLES,
     ) -> None:
-        counts = {"phase_epochs": phase_epochs, "last_episode": last_episode}
+        counts = {"phase_epochs": phase_epochs, "last_episode": last_episode, "least_samples": least_samples}
         checks.require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
         if not isinstance(activation_fraction, int | float) or not 0 < activation_fraction <= 1:
             raise ValueError(
@@ -62,11 +70,13 @@ class Learner:
         self.phase_epochs = phase_epochs
         self.activation_fraction = activation_fraction
         self.last_episode = last_episode
+        self.least_samples = least_samples
         self.growth = Growth(max_growth)
         self.classes = ClassTable()
         self.network: AgedNetwork | None = None  # None until an input has been seen.
         self.phases: Phases | None = None  # None between episodes.
         self._start: _EpisodeStart | None = None
+        self._plan: Plan | None = None
 
     # Learning
 
@@ -75,13 +85,16 @@ class Learner:
         samples: Samples,
         optimizer: torch.optim.Optimizer,
         *,
-        epochs: int = 10,
+        epochs: int | None = None,
         batch_size: int = 32,
         criterion: Criterion | None = None,
     ) -> None:
         """One episode on the compact step, with no strategy. An error undoes it."""
         criterion = criterion or nn.CrossEntropyLoss()
-        checks.require_at_least(1, epochs=epochs, batch_size=batch_size)
+        checks.require_at_least(1, batch_size=batch_size)
+        if epochs is None:
+            epochs = enough_epochs(EPOCHS, math.ceil(len(samples) / batch_size), LEAST_STEPS)
+        checks.require_at_least(1, epochs=epochs)
         checks.check_model(self.model)
         self.epochs_per_phase(epochs)
         if reason := reason_against_compact_step(self.model, samples, optimizer, criterion):
@@ -90,7 +103,9 @@ class Learner:
         batches = Batches(samples, batch_size, shuffle=True, drop_last=drop_last)
         self.model.to(samples.device).train()
         with self._undone_on_error():
-            self.begin_episode(samples, optimizer)
+            self.begin_episode(samples, optimizer, criterion)
+            if self.phases is None:
+                return
             _add_new_weights(optimizer, self.model)
             for epoch in range(epochs):
                 self.begin_epoch(epoch, epochs, len(batches))
@@ -106,32 +121,52 @@ class Learner:
                     )
             self.end_episode(logits)
 
-    def prepare(self, samples: Samples) -> None:
-        """Open an episode and grow for it. Call this first only if the grown model is needed early."""
+    def prepare(self, samples: Samples, unaugmented: Samples | None = None) -> None:
+        """Open an experience and grow for it. Call this first only if the grown model is needed early."""
         network = self._open(samples)
-        if self.growth.is_automatic:
-            if not self.classes.finished:
-                self.growth.check_possible(network)
-            self.growth.make_room(EpisodeData(network, samples, 0), max(self.classes.current) + 1)
+        if self.growth.is_automatic and not self.classes.finished:
+            self.growth.check_possible(network)
+        # Avalanche's growing head gets the new labels' outputs only after this.
+        if not has_incremental_head(self.model):
+            self._plan = self._plan_for(EpisodeData(network, samples, 0, unaugmented))
+        if self.growth.is_automatic and (self._plan is None or self._plan.trains):
+            self.growth.make_room(EpisodeData(network, samples, 0))
 
     def begin_episode(
         self,
         samples: Samples,
         optimizer: torch.optim.Optimizer,
+        criterion: Criterion | None = None,
         *,
         unaugmented: Samples | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        """Phase 1: the spare neurons and the outputs of the samples' classes become learners.
+        """Phase 1: a ration of the spare neurons and the outputs of the new classes become learners.
+
+        If there is too little to train them on, the records take in the samples, and `phases` stays None.
 
         :param unaugmented: the same rows as they will come at test time, for the detector.
         """
         if self._start is None or self.phases is not None:
-            self.prepare(samples)
-        network, learners = self._recruit(samples)
+            self.prepare(samples, unaugmented)
+        # Model and samples may have changed since `prepare`.
+        network, plan = self._attach(samples), self._plan
+        if plan is None or plan.routes.keys() != set(samples.labels.unique().tolist()):
+            plan = self._plan_for(EpisodeData(network, samples, 0, unaugmented))
         data = EpisodeData(network, samples, cache_bytes, unaugmented)
         self._copy_unfrozen_weights()
-        self.phases = Phases(data, self.classes.current, optimizer)
+        self.classes.open(plan.routes)
+        if not plan.trains:
+            network.set_ages(rule.enrol(network.graph, network.ages, self.classes.current))
+            self._mature(data, is_trained=False)
+            return
+        learners = rule.recruit(network.graph, network.ages, self.classes.current)
+        # The first to train tries all neurons, and is held to its ration when it selects.
+        if network.count_trained_episodes() and self._is_rationed():
+            learners = self._rationed(learners, activation_scores(data, rule.SPARE, PROBE_SAMPLES))
+        # A criterion with class weights does its own balancing.
+        balanced = not self._follows_paper and getattr(criterion, "weight", None) is None
+        self.phases = Phases(data, self.classes, optimizer, balanced=balanced)
         self.phases.begin(learners)
         health.warn_of_used_up_layers(network, self.classes.number)
 
@@ -153,7 +188,9 @@ class Learner:
         if self.classes.number == self.last_episode:
             phases.begin(ages.clone())
         else:
-            phases.begin(rule.select(graph, ages, activation_scores(phases.data), self.activation_fraction))
+            scores = activation_scores(phases.data)
+            ages = rule.select(graph, ages, scores, self.activation_fraction)
+            phases.begin(self._rationed(ages, scores) if self._is_rationed() else ages)
 
     def step(
         self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None = None
@@ -190,7 +227,7 @@ class Learner:
             start.network.go_back(start.analysis)
             self.network = start.network if start.had_network else None
             self.growth.load_state_dict(start.growth)
-            self.classes.current = []
+            self.classes = start.classes
             self._leave_episode()
 
     def adopt(self, samples: Samples) -> None:
@@ -198,13 +235,27 @@ class Learner:
         if self.classes.finished:
             raise ValueError("Only a strategy that has learned nothing yet can adopt its model.")
         with self._undone_on_error():
-            self._open(samples)
-            network, learners = self._recruit(samples)
+            network, labels = self._open(samples), samples.labels.unique().tolist()
+            checks.check_labels(labels, network.graph.output.shape[0])
+            self.classes.open({label: label for label in labels})
             if self.growth.max_growth != 1:
                 self.growth.check_possible(network)
-            network.set_ages(learners)
+            network.set_ages(rule.recruit(network.graph, network.ages, labels))
             self._mature(EpisodeData(network, samples, 0))
         self.growth.has_adopted = True
+
+    def forget(self, labels: Iterable[int]) -> None:
+        """Delete these classes' records. They are never answered again, unless they are learned anew."""
+        if self.phases is not None:
+            raise ValueError("NICE is in the middle of an episode; forget between episodes.")
+        self.undo_episode()
+        known, labels = self.classes.outputs_by_label(), {int(label) for label in labels}
+        if unknown := labels - known.keys():
+            raise ValueError(f"Class {min(unknown)} has not been learned, so it cannot be forgotten.")
+        if labels:
+            outputs = [output for label in labels for output in known[label]]
+            self.require_context().forget(outputs, self.require_network(), len(known) - len(labels))
+            self.classes.remove(outputs)
 
     def epochs_per_phase(self, epochs: int) -> int:
         length = self.phase_epochs or max(epochs // PHASES, 1)
@@ -219,13 +270,22 @@ class Learner:
 
     @property
     def can_answer(self) -> bool:
-        return bool(self.classes.finished or self.phases)
+        return any(self.classes.finished) or self.phases is not None
 
     @checks.without_autocast()
     def scores(self, x: Tensor, episodes: Tensor | None = None) -> Tensor:
         """Log-probabilities of all outputs. `episodes`, one index for each input, replace the detector."""
-        predictor, within, context = self.observe(x)
-        return predictor.join(within, context if episodes is None else predictor.certain(episodes, context))
+        predictor, scores, _ = self.observe(x)
+        return predictor.log_probabilities(scores if episodes is None else predictor.within(scores, episodes))
+
+    def detect_episodes(self, x: Tensor) -> Tensor:
+        """The index of the episode of each input's answer."""
+        predictor, scores, _ = self.observe(x)
+        return predictor.episodes[predictor.best_columns(scores)]
+
+    def familiarity(self, x: Tensor) -> Tensor:
+        """One number for each input; higher is more like a learned class."""
+        return self.observe(x)[2]
 
     @torch.no_grad()
     @checks.without_autocast()
@@ -235,12 +295,11 @@ class Learner:
         return predictor, *predictor.observe(x)
 
     def predictor(self, shape: Sequence[int]) -> Predictor:
-        if self.context is None:
-            raise ValueError("NICE cannot answer without a detector; give the learner a Context.")
+        context = self.require_context()
         if not self.can_answer:
             raise ValueError("NICE has not learned anything yet; train on an experience first.")
         with _building:
-            return self.context.predictor(self.require_network(), self.classes, self.phases, shape)
+            return context.predictor(self.require_network(), self.classes, self.phases, shape)
 
     def summary(self) -> Summary:
         memory_bytes = self.context.detector.memory_bytes if self.context else 0
@@ -256,6 +315,11 @@ class Learner:
             self.phases.follow_changes()
         return self.network
 
+    def require_context(self) -> Context:
+        if self.context is None:
+            raise ValueError("NICE cannot answer without a detector; give the learner a Context.")
+        return self.context
+
     def require_phases(self) -> Phases:
         if self.phases is None:
             raise ValueError("No episode is being learned; call begin_episode first.")
@@ -269,6 +333,7 @@ class Learner:
         network = self.network and self.require_network()
         return {
             "finished": self.classes.finished,
+            "aliases": self.classes.aliases,
             "growth": self.growth.state_dict(),
             "input": network and (network.input_shape, network.input_dtype),
             "owners": network and network.owners_by_layer(),
@@ -283,7 +348,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = _upgraded(state)
         self._leave_episode()
-        self.classes, self.network = ClassTable(state["finished"]), None
+        self.classes, self.network = ClassTable(state["finished"], state["aliases"]), None
         self.growth.load_state_dict(state["growth"])
         if state["input"] is not None:
             self.network = AgedNetwork(self.model, _example_of(state), state["owners"])
@@ -302,8 +367,9 @@ class Learner:
             network.analysis(),
             had_network,
             self.growth.state_dict(),
+            self.classes,
         )
-        self.classes.open(samples.labels.unique().tolist())
+        self.classes = ClassTable(self.classes.finished, self.classes.aliases)
         return network
 
     def _attach(self, samples: Samples) -> AgedNetwork:
@@ -314,12 +380,22 @@ class Learner:
         self.network.follow_freezing()
         return self.require_network()
 
-    def _recruit(self, samples: Samples) -> tuple[AgedNetwork, Tensor]:
-        """The network and the ages of phase 1. Model and samples may have changed since `prepare`."""
-        network, classes = self._attach(samples), samples.labels.unique().tolist()
-        checks.check_labels(classes, network.graph.output.shape[0])
-        self.classes.open(classes)
-        return network, rule.recruit(network.graph, network.ages, classes)
+    def _plan_for(self, data: EpisodeData) -> Plan:
+        return plan_experience(data, self.classes, self.context, self.growth, self.least_samples)
+
+    @property
+    def _follows_paper(self) -> bool:
+        return self.context is not None and self.context.detector.is_papers_kind
+
+    def _is_rationed(self) -> bool:
+        """While layers can widen, no neuron is scarce."""
+        return not (self._follows_paper or self.growth.can_add_neurons(self.require_network()))
+
+    def _rationed(self, ages: Tensor, scores: Tensor) -> Tensor:
+        network = self.require_network()
+        n_to_come = None if self.last_episode is None else self.last_episode - self.classes.number
+        share = rule.share_for(network.count_trained_episodes(), n_to_come)
+        return rule.ration(network.graph, ages, scores, share, max(n_to_come or 0, 0))
 
     def _copy_unfrozen_weights(self) -> None:
         if self._start is not None:
@@ -332,15 +408,15 @@ class Learner:
         phases.n_steps += 1
         return phases
 
-    def _mature(self, data: EpisodeData) -> None:
+    def _mature(self, data: EpisodeData, is_trained: bool = True) -> None:
         if self.context is not None:
-            self.context.learn(data, self.classes)
+            self.context.learn(data, self.classes, is_trained)
         data.network.mature(self.classes.number)
         self.classes.close()
         self._leave_episode()
 
     def _leave_episode(self) -> None:
-        self.phases = self._start = None
+        self.phases = self._start = self._plan = None
         release_statistics(self.model)
         if self.context is not None:
             self.context.forget_predictor()
@@ -362,6 +438,14 @@ class _EpisodeStart:
     analysis: dict[str, Any]
     had_network: bool
     growth: dict[str, Any]
+    classes: ClassTable
+
+
+def enough_epochs(epochs: int, steps_per_epoch: int, least_steps: int) -> int:
+    """At least `epochs`, and more, in whole phases, if that is too few steps."""
+    if epochs * steps_per_epoch >= least_steps:
+        return epochs
+    return PHASES * math.ceil(least_steps / steps_per_epoch / PHASES)
 
 
 def _add_new_weights(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
@@ -392,4 +476,4 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in part.items() if key != "ages"} | {"owners": owners}
 
     steps = [with_owners(step) if "ages" in step else step for step in state["growth"]["steps"]]
-    return with_owners(state) | {"growth": state["growth"] | {"steps": steps}}
+    return with_owners(state) | {"aliases": {}, "growth": state["growth"] | {"steps": steps}}

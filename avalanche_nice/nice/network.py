@@ -170,6 +170,10 @@ class AgedNetwork:
         self.owners = torch.where(self.owners == LEARNER, episode, self.owners)
         self.ages, self._statistics = _ages_of(self.owners), KeptStatistics(self.model)
 
+    def count_trained_episodes(self) -> int:
+        """The finished episodes that own hidden neurons."""
+        return len(self.owners[self.graph.hidden & (self.owners < LEARNER)].unique())
+
     def analysis(self) -> dict[str, Any]:
         """For `go_back`, once the model is again as it is now. No member is ever changed in place."""
         return dict(vars(self))

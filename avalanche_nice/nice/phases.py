@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from avalanche_nice.nice import ages as rule
+from avalanche_nice.nice.classes import ClassTable
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.steps.compact import CompactStep, MatureActivations
 from avalanche_nice.nice.steps.damping import Damping
@@ -18,7 +19,9 @@ OTHER_LOGIT = 0.0
 class Phases:
     """Lives for one episode. Each phase gets a new step and fresh optimizer state."""
 
-    def __init__(self, data: EpisodeData, classes: list[int], optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, data: EpisodeData, table: ClassTable, optimizer: torch.optim.Optimizer, *, balanced: bool
+    ) -> None:
         self.data = data
         self.network = data.network
         self.optimizer = optimizer
@@ -26,7 +29,13 @@ class Phases:
         self.n_steps = 0
         self.selects_after: int | None = None  # A number of steps, where a phase ends in mid-epoch.
         self.first_logits: Tensor | None = None
-        self._outputs = torch.tensor(classes, device=data.samples.device)
+        classes = [table.label_of(output) for output in table.current]
+        self._table = table
+        self._outputs = torch.tensor(table.current, device=data.samples.device)
+        self._labels = torch.tensor(classes, device=data.samples.device)
+        # With its class's log-share added in the loss, a logit need not learn how common the class is.
+        counts = data.samples.labels.bincount()[classes]
+        self._handicaps = (balanced * (counts / counts.max()).log()).to(data.samples.device)
         self._mature = MatureActivations(data)
         self._damping = Damping(data)
         self._damping.shrink_spare_weights(self.network.graph, self.network.ages)
@@ -38,6 +47,7 @@ class Phases:
     def begin(self, ages: Tensor) -> None:
         """Start a phase in which the neurons of age 1 learn."""
         self.ages.append(ages)
+        self._n_columns = self._table.count_columns(self.network.graph.output.shape[0])
         self.network.set_ages(ages)
         fix_statistics(self.network.graph, ages)
         self._compact = self._masked = None
@@ -48,8 +58,8 @@ class Phases:
         """What the criterion gets on either step, from the logits of the episode's classes."""
         if self.first_logits is None:
             self.first_logits = own.detach().clone()
-        n_outputs = self.network.graph.output.shape[0]
-        return own.new_full((len(own), n_outputs), OTHER_LOGIT).index_copy_(1, self._outputs, own)
+        own = own + self._handicaps
+        return own.new_full((len(own), self._n_columns), OTHER_LOGIT).index_copy_(1, self._labels, own)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.index_select(1, self._outputs)

@@ -9,6 +9,8 @@ from avalanche_nice.nice.network import MeanActivation, Tap, positions_of
 from avalanche_nice.training.randomness import derived_generator
 
 SELECTION_SAMPLES = 1024
+# Enough to tell which spare neurons respond at all.
+PROBE_SAMPLES = 128
 
 
 def activation_scores(data: EpisodeData, age: int = LEARNING, samples: int = SELECTION_SAMPLES) -> Tensor:

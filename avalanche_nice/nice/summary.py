@@ -29,7 +29,8 @@ class Summary:
     layers: tuple[LayerSummary, ...]
     live_weights: int
     dense_weights: int
-    memory_bytes: int = 0
+    memory_bytes: int = 0  # All that is saved about past data.
+    prediction_bytes: int = 0  # What prediction builds from that and the model, and holds.
 
     @property
     def capacity_left(self) -> float:
@@ -62,6 +63,7 @@ class Summary:
                 f"capacity left: {self.capacity_left:.0%} of hidden neurons",
                 f"live weights: {self.live_weights:,} of {self.dense_weights:,}",
                 f"memory: {self.memory_bytes:,} bytes",
+                f"held for prediction: {self.prediction_bytes:,} bytes",
             ]
         )
 

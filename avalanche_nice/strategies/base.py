@@ -135,7 +135,7 @@ class Strategy(Guarded, SupervisedTemplate):
         if not checks.all_finite([x]):
             raise checks.NonFiniteError("The input holds a NaN or an infinity.")
         with self._lock, checks.without_autocast(), checks.evaluating(self.model):
-            if not self.episode_classes:
+            if not any(self.episode_classes):
                 raise ValueError(
                     f"{type(self).__name__} has not learned anything yet; train on an experience first."
                 )

@@ -25,7 +25,7 @@ from avalanche_nice.training.files import atomic_path
 from avalanche_nice.training.randomness import preserved_randomness, random_state, set_random_state
 
 FORMAT = "avalanche-nice checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SAVED_OR_SHORT_LIVED = (Clock, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin)
 

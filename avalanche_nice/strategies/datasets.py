@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 from avalanche_nice.strategies.internals import Origin, as_column, extra_columns, origins
 from avalanche_nice.training import reading
 from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.reading import Reader, collate_of
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
@@ -42,6 +43,15 @@ def unaugmented(samples: Samples, cache_bytes: int = 0) -> Samples:
 
 def classes_of(strategy: SupervisedTemplate, dataset: Any) -> list[int]:
     return samples_of(strategy, dataset, cached=False).labels.unique().tolist() if len(dataset) else []
+
+
+def original_labels(dataset: Any) -> dict[int, int]:
+    """For each label of a dataset with `targets`, the one that the underlying data gives that class."""
+    rows = {int(label): row for row, label in enumerate(dataset.targets)}
+    parts = origins(dataset)
+    owners, inner = locate(parts)
+    with preserved_randomness():
+        return {label: int(parts[owners[row]].holder[int(inner[row])][1]) for label, row in rows.items()}
 
 
 def with_targets(strategy: SupervisedTemplate, dataset: AvalancheDataset) -> AvalancheDataset:

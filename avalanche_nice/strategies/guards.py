@@ -10,7 +10,7 @@ from avalanche.models import DynamicModule
 from avalanche.training.plugins import EarlyStoppingPlugin
 from torch import Tensor, nn
 
-from avalanche_nice.strategies.datasets import classes_of
+from avalanche_nice.strategies.datasets import classes_of, original_labels
 from avalanche_nice.strategies.forgetting import Pairing, pairing_metrics
 from avalanche_nice.strategies.internals import cancel_stop
 from avalanche_nice.strategies.loaders import CachedBatches
@@ -162,6 +162,11 @@ class Guarded(CachedBatches):
 
 
 def check_labels_do_not_restart(experience: CLExperience) -> None:
+    """Avalanche sets this flag for split data sets, and for the same classes under permutations too."""
     benchmark: Any = getattr(experience, "benchmark", None)
-    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark.n_experiences > 1:
-        raise ValueError(f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}")
+    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False):
+        pairs = {pair for each in benchmark.train_stream for pair in original_labels(each.dataset).items()}
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError(
+                f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}"
+            )

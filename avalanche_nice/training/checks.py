@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from avalanche_nice.training.frozen import is_frozen
 
 RESTARTING_LABELS = (
-    "Labels must be unique across experiences. If they restart at 0 in each task, rebuild the benchmark "
+    "If labels restart at 0 for the different classes of each task, rebuild the benchmark "
     "with nc_benchmark(..., task_labels=False) and without class_ids_from_zero_in_each_exp."
 )
 # What models raise for an input of the wrong shape or type.
@@ -73,7 +73,8 @@ def check_classes_are_new(classes: Sequence[int], earlier: Sequence[Sequence[int
         if repeated := sorted(set(classes) & set(known)):
             raise ValueError(
                 f"Class {repeated[0]} of experience {len(earlier)} was already learned in experience "
-                f"{episode}, and this method cannot learn a class twice. {RESTARTING_LABELS}"
+                f"{episode}, and this method cannot learn a class twice. NICE with its default detector can. "
+                f"{RESTARTING_LABELS}"
             )
 
 

@@ -80,7 +80,7 @@ def test_learn_adds_classes_into_a_new_file_and_reports_the_old_ones(trained, pr
 @pytest.mark.parametrize(
     ("method", "labels", "out", "message"),
     [
-        ("nice", [3, 4], "new.pt", "already learned class 'dog'"),
+        ("xder", [3, 4], "new.pt", "already learned class 'dog'"),
         ("xder", [4, 5], "new.pt", "model.outputs"),
         ("nice", [4, 5], "small.yaml", "never overwrites"),
     ],

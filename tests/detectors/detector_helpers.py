@@ -3,7 +3,7 @@
 import torch
 
 from avalanche_nice.nice.detectors import Episode
-from avalanche_nice.nice.network import Layer
+from avalanche_nice.nice.network import Layer, logits_tap
 
 N_OUTPUTS = 10
 
@@ -36,3 +36,10 @@ def teach(detector, number, labels, values, layers=None, memory_per_class=50):
 
 def context(detector, **values):
     return detector.scorer().float()(read(detector.taps(), values))
+
+
+def answer(detector, episodes, **values):
+    """Log-probabilities of the classes in the order of `episodes`, and familiarities."""
+    logits = read([logits_tap([label for classes in episodes for label in classes])], values)[0]
+    scores, familiarity = detector.answerer(episodes)(logits, read(detector.taps(), values))
+    return scores.log_softmax(1), familiarity

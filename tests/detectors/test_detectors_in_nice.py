@@ -109,8 +109,8 @@ def test_strategies_do_not_share_a_detector_object():
     detector = GaussianDetector()
     first, second = (nice_for(mlp(), detector=detector) for _ in range(2))
     first.train(blob_benchmark().train_stream[0])
-    assert first.memory_bytes > 0
-    assert second.memory_bytes == detector.memory_bytes == 0
+    assert first.context.detector.records.classes
+    assert not second.context.detector.records.classes and not detector.records.classes
 
 
 @pytest.mark.parametrize(

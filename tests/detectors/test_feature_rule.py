@@ -1,13 +1,14 @@
+import torch
 from detector_helpers import layer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avalanche_nice.nice.detectors.features import choose_views
+from avalanche_nice.nice.detectors.features import View, choose_views, later_views
 from avalanche_nice.nice.network import NEVER
 
 
 def grids(layers, budget):
-    return {view.layer: (int(view.mask.sum()), view.grid) for view in choose_views(layers, budget)}
+    return {view.layer: (int(view.mask.sum()), view.grid) for view in choose_views(layers, budget, 10_000)}
 
 
 def test_small_cnn_is_read_at_episode_ones_channels_of_its_second_convolution():
@@ -39,6 +40,17 @@ def test_narrow_table_is_joined_by_hidden_units():
     assert grids([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000) == {"x": (8, []), "fc": (64, [])}
 
 
+def test_hidden_units_need_four_samples_each():
+    views = choose_views([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000, 40)
+    assert [view.width for view in views] == [8, 10]
+
+
+def test_later_neurons_are_read_on_a_coarser_grid_as_far_as_they_fit():
+    layers = [layer("conv", "hidden", 6, 8, 8, episodes=[1, 2, 2, 3, 2, 1])]
+    (view,) = later_views([View("conv", torch.ones(6).bool(), [4, 4])], layers, 2, room=11)
+    assert (view.mask.nonzero()[:, 0].tolist(), view.grid) == ([1, 2], [2, 2])
+
+
 @given(
     budget=st.integers(4, 10**6),
     channels=st.lists(st.integers(1, 600), min_size=1, max_size=5),
@@ -46,6 +58,6 @@ def test_narrow_table_is_joined_by_hidden_units():
 )
 def test_any_shape_gives_features_whose_means_fit(budget, channels, size):
     layers = [layer(str(i), "hidden" if i else "input", count, *size) for i, count in enumerate(channels)]
-    views = choose_views(layers, budget)
+    views = choose_views(layers, budget, 10_000)
     assert 0 < sum(view.width for view in views) <= budget // 2
     assert all(cells <= most for view in views for cells, most in zip(view.grid, size, strict=True))

@@ -23,5 +23,5 @@ def test_table_agrees_with_separate_runs(tmp_path, monkeypatch):
         last = perform(run)["history"][-1]
         assert rows.accuracy[name, 2] == round(last["accuracy"], 2)
         assert rows.memory_bytes[name, 2] == last["memory_bytes"]
-        given = last["published"]["NICE/accuracy_given_episode/test_stream"]
-        assert rows.accuracy["episode given", 0] == round(100 * given, 2)
+    given = last["published"]["NICE/accuracy_given_episode/test_stream"]
+    assert rows.accuracy["nice-logistic, episode given", 0] == round(100 * given, 2)

@@ -127,7 +127,7 @@ def test_an_interrupted_episode_that_grew_is_learned_again_as_if_for_the_first_t
 
 def test_an_episodes_data_is_probed_once(monkeypatch):
     probes, probe = [], Samples._probe
-    monkeypatch.setattr(Samples, "_probe", lambda self: probes.append(1) or probe(self))
+    monkeypatch.setattr(Samples, "_probe", lambda *arguments: probes.append(1) or probe(*arguments))
     nice_for(mlp(), max_growth=2).train(blob_benchmark(per_class=8).train_stream)
     assert len(probes) == 3
 

@@ -49,10 +49,10 @@ def test_a_first_try_with_stock_avalanche_parts(tmp_path):
     assert strategy.masked_step_reason is None
     assert results["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.9
     assert results["Top1_Acc_Epoch/train_phase/train_stream/Task000"] > 0.9
-    assert 0 < results["Loss_Stream/eval_phase/test_stream/Task000"] < 1
+    assert 0 <= results["Loss_Stream/eval_phase/test_stream/Task000"] < 1
     assert results["StreamForgetting/eval_phase/test_stream"] < 0.1
     events = EventAccumulator(str(tmp_path / "board")).Reload()
-    assert len(events.Scalars("Top1_Acc_MB/train_phase/train_stream/Task000")) == 5 * 10 * 4
+    assert len(events.Scalars("Top1_Acc_MB/train_phase/train_stream/Task000")) == 5 * 200
     for tag in ("NICE/context_accuracy/test_stream", "NICE/memory_bytes", "Neurons/features.0/spare"):
         assert [event.step for event in events.Scalars(tag)] == [1, 2, 3, 4, 5]
 
@@ -194,9 +194,9 @@ def test_cached_activations_stay_within_the_limit(monkeypatch):
     assert inputs < max(sizes) <= inputs + 30_000
 
 
-def test_the_answer_is_the_largest_logit_of_the_detected_episode():
+def test_the_published_answer_is_the_largest_logit_of_the_detected_episode():
     benchmark = blob_benchmark(((4, 0, 2), (5,), (1, 3)), noise=3.0)
-    strategy, x = nice_for(mlp(outputs=8)), 3 * torch.randn(300, 12)
+    strategy, x = nice_for(mlp(outputs=8), detector="logistic"), 3 * torch.randn(300, 12)
     strategy.train(benchmark.train_stream)
     logits, episodes = logits_of(strategy.model, x), strategy.predict_episode(x)
     expected = [

@@ -88,7 +88,9 @@ def test_a_checkpoint_of_format_1_opens_predicts_as_it_did_and_goes_on(name):
     strategy = build(name, seed=5)
     recorded = load_checkpoint(strategy, TESTS / "stored" / "format-1" / f"{name}.pt")
     assert torch.equal(strategy.predict(recorded["inputs"]), recorded["predictions"])
-    assert (strategy.memory_bytes, strategy.episode_classes) == (recorded["memory_bytes"], [[0, 1], [2, 3]])
+    assert strategy.episode_classes == [[0, 1], [2, 3]]
+    # NICE's records gain their counts, and the covariance that they share gains a diagonal.
+    assert 0 <= strategy.memory_bytes - recorded["memory_bytes"] <= (80 if name == "NICE" else 0)
     strategy.train(blob_benchmark().train_stream[2])
     assert strategy.clock.train_exp_counter == 3
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.parametrize("name", EVERY_METHOD)
 
 PER_CLASS = 24
 EPISODES = ((0, 1), (2, 3), (4, 5))
-REFUSE_RETURNING_CLASSES = ("NICE", "XDER", "ICaRL")
+REFUSE_RETURNING_CLASSES = ("XDER", "ICaRL")
 # These are checked on each episode just after learning it. A-GEM only keeps a step from raising the old loss,
 # which does little to tell episodes apart.
 FORGET_BY_DESIGN = ("Naive", "AGEM")
@@ -278,7 +278,7 @@ REFUSED = {
         lambda: blob_benchmark(((0, 9),)),
         "Label 9 does not fit the model's 6 outputs",
     ),
-    "restarting labels": (restarting_labels, "unique across experiences.*nc_benchmark"),
+    "restarting labels": (restarting_labels, "different classes the same label.*nc_benchmark"),
     "bytes": (lambda: converted(inputs=torch.Tensor.byte), "torch.uint8"),
     "NaN": (lambda: converted(inputs=lambda x: x / (x > -2)), "holds a NaN or an infinity"),
     "another width": (lambda: blob_benchmark(shape=(5,)), r"shape \(5,\)"),

@@ -16,6 +16,7 @@ from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
 from avalanche_nice.models.sleep_mlp import rectified_error
+from avalanche_nice.nice.learner import LEAST_STEPS
 from avalanche_nice.strategies.internals import Criterion
 from avalanche_nice.training.settings import checked_setting
 
@@ -46,6 +47,8 @@ def method_settings(config: Config, method: str) -> tuple[str, Training, dict[st
     own.pop("based_on", None)
     given = {key: getattr(config, key) for key in Training.model_fields}
     values = given | _OWN_DEFAULTS.get(strategy, {}) | own
+    if "epochs" not in config.model_fields_set | own.keys() and "least_steps" in keywords_of(strategy):
+        values.setdefault("least_steps", LEAST_STEPS)
     shared = {key: values.pop(key) for key in Training.model_fields}
     where = f"Settings of {method}"
     return strategy, validated(Training, shared, where), checked_keywords(strategy, values, where)

@@ -1,4 +1,4 @@
-"""Context detectors, which guess the episode that an input belongs to."""
+"""Decision rules: our Gaussians, and the context detectors that guess the episode of an input."""
 
 import copy
 from collections.abc import Callable
@@ -10,11 +10,19 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
-from avalanche_nice.nice.detectors.base import Detector, Episode
+from avalanche_nice.nice.detectors.base import DecisionRule, Detector, Episode
 from avalanche_nice.nice.detectors.gaussian import GaussianDetector
 from avalanche_nice.nice.detectors.published import ChainDetector, HammingDetector, RandomDetector
 
-__all__ = ["DEFAULT_DETECTOR", "DETECTORS", "Detector", "Episode", "GaussianDetector", "make_detector"]
+__all__ = [
+    "DEFAULT_DETECTOR",
+    "DETECTORS",
+    "DecisionRule",
+    "Detector",
+    "Episode",
+    "GaussianDetector",
+    "make_detector",
+]
 
 DEFAULT_DETECTOR = "gaussian"
 
@@ -31,7 +39,7 @@ def _chain_of(kind: Callable[..., Any], **defaults: Any) -> Callable[..., Detect
     return lambda **options: ChainDetector(kind(**defaults | options))
 
 
-DETECTORS: dict[str, Callable[..., Detector]] = {
+DETECTORS: dict[str, Callable[..., DecisionRule]] = {
     "gaussian": GaussianDetector,
     "logistic": _chain_of(_logistic_regression, C=0.4, max_iter=50),
     "mlp": _chain_of(MLPClassifier, hidden_layer_sizes=(100,)),
@@ -42,7 +50,7 @@ DETECTORS: dict[str, Callable[..., Detector]] = {
 }
 
 
-def make_detector(detector: Any, options: dict[str, Any] | None = None) -> Detector:
+def make_detector(detector: Any, options: dict[str, Any] | None = None) -> DecisionRule:
     """A new detector from a name with its options, a scikit-learn classifier, or a `Detector` to copy."""
     if isinstance(detector, str) and detector in DETECTORS:
         try:
@@ -52,7 +60,7 @@ def make_detector(detector: Any, options: dict[str, Any] | None = None) -> Detec
                 f"detector_options={options} do not suit detector={detector!r}: {error}"
             ) from error
     is_chain_link = isinstance(detector, BaseEstimator) and is_classifier(detector)
-    if not is_chain_link and not isinstance(detector, Detector):
+    if not is_chain_link and not isinstance(detector, DecisionRule):
         raise ValueError(
             f"detector={detector!r} is unknown; use one of {', '.join(DETECTORS)}, "
             "a scikit-learn classifier object or a Detector."

@@ -1,13 +1,15 @@
-"""Which activations the Gaussian detector reads: one rule, from the model's shape and the budget."""
+"""Which activations the Gaussians read, and how they are scaled: one rule, from model, data and budget."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from avalanche_nice.nice.detectors.packing import pack, unpack
 from avalanche_nice.nice.network import Layer, Tap, positions_of
 
 MOST_FEATURES = 2048
@@ -16,6 +18,10 @@ _MANY_FEATURES = 1200
 _FEW_FEATURES = 32
 # Fewer channels than this are raw colours or signals; more are a frozen backbone's features.
 _LEAST_BACKBONE_CHANNELS = 16
+# Fully connected units and later episodes' neurons fit their own samples too well to be read with fewer.
+SAMPLES_PER_FEATURE = 4
+# Later episodes may add this many features for each one of episode 1.
+LATER_FEATURES = 0.5
 
 
 @dataclass(eq=False)
@@ -33,6 +39,40 @@ class View:
     def tap(self) -> Tap:
         return Tap(self.layer, self.mask.nonzero()[:, 0], GridMeans(self.grid))
 
+    def store(self, features: Tensor, is_input: bool, room: int) -> dict[str, Any]:
+        """With the scaling that suits these features. Scales for single inputs may take `room` bytes."""
+        # The root of an activation is nearer to Gaussian.
+        features = signed_root(features, torch.tensor(not is_input))
+        scale = _scales(features) if is_input and 2 * self.width <= room else _common_scale(features)
+        return {
+            "name": self.layer,
+            "mask": pack(self.mask, 1),
+            "grid": self.grid,
+            "is_rooted": not is_input,
+            "scale": scale.bfloat16(),
+        }
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> "View":
+        return cls(stored["name"], unpack(stored["mask"], 1, 8 * len(stored["mask"])).bool(), stored["grid"])
+
+
+class Features(nn.Module):
+    """From the results of stored views' taps to one scaled vector."""
+
+    is_rooted: Tensor
+    scale: Tensor
+
+    def __init__(self, views: Sequence[dict[str, Any]]) -> None:
+        super().__init__()
+        widths = [View.restore(stored).width for stored in views]
+        for name, kind in (("is_rooted", torch.bool), ("scale", torch.float32)):
+            parts = [torch.as_tensor(each[name]).expand(n) for each, n in zip(views, widths, strict=True)]
+            self.register_buffer(name, torch.cat(parts).to(kind))
+
+    def forward(self, parts: list[Tensor]) -> Tensor:
+        return signed_root(torch.cat(parts, 1), self.is_rooted) / self.scale
+
 
 class GridMeans(nn.Module):
     def __init__(self, grid: Sequence[int]) -> None:
@@ -46,13 +86,17 @@ class GridMeans(nn.Module):
         return pool(x.flatten(2, -len(self.grid)), self.grid).flatten(1)
 
 
-def choose_views(layers: Sequence[Layer], bytes_per_class: int) -> list[View]:
-    """Views of the inputs and of episode 1's neurons, which are all that every class is seen through.
+def signed_root(features: Tensor, is_rooted: Tensor) -> Tensor:
+    return torch.where(is_rooted, features.abs().sqrt() * features.sign(), features)
 
-    A class's bytes are features times loadings, so the number of features grows as their square root.
+
+def choose_views(layers: Sequence[Layer], bytes_per_class: int, n_samples: int) -> list[View]:
+    """Views of the inputs and of episode 1's neurons, which every class is seen through.
+
+    A class's bytes are features times directions, so the number of features grows as their square root.
     """
     affordable = max(bytes_per_class // 2, 2)
-    # A small budget still leaves room for about nine loadings, unless too few features would remain.
+    # A small budget still leaves room for about nine directions, unless too few features would remain.
     wanted = min(round(7 * math.sqrt(bytes_per_class)), bytes_per_class // 8, MOST_FEATURES)
     wanted = min(max(wanted, _FEW_FEATURES), affordable)
     usable = [layer for layer in layers if layer.role != "output" and (layer.episodes <= 1).any()]
@@ -66,9 +110,47 @@ def choose_views(layers: Sequence[Layer], bytes_per_class: int) -> list[View]:
     views += pooled
     _refine(dict(zip(pooled, maps, strict=False)), wanted - _width(views))
     # Fully connected layers are the most specialised to episode 1, so they only fill in.
-    return views + _coarsest_views(
-        [layer for layer in flat if layer.role == "hidden"], wanted // 2 - _width(views)
-    )
+    room = min(wanted // 2 - _width(views), n_samples // SAMPLES_PER_FEATURE)
+    return views + _coarsest_views([layer for layer in flat if layer.role == "hidden"], room)
+
+
+def later_views(first: Sequence[View], layers: Sequence[Layer], episode: int, room: int) -> list[View]:
+    """The episode's own neurons in the layers of the `first` views, as far as they fit.
+
+    The grids are half as fine, since each feature costs all later classes some of their directions.
+    """
+    owners = {layer.name: layer.episodes for layer in layers}
+    views: list[View] = []
+    for view in first:
+        grid = [max(cells // 2, 1) for cells in view.grid]
+        is_own = owners[view.layer] == episode
+        mask = is_own & (is_own.cumsum(0) * math.prod(grid) <= room - _width(views))
+        if mask.any():
+            views.append(View(view.layer, mask, grid))
+    return views
+
+
+def _common_scale(features: Tensor) -> Tensor:
+    # The second term gives a scale to features that are constant so far.
+    variance = features.var(0, correction=0).mean() + 1e-3 * features.square().mean()
+    return torch.where(variance > 0, variance.sqrt(), 1)
+
+
+def _scales(features: Tensor) -> Tensor:
+    """One scale for all, unless some are in other units, as a table's columns can be."""
+    deviations = (features - features[0]).std(0, correction=0)
+    if not deviations.any():
+        return _common_scale(features)
+    usual = deviations[deviations > 0].median()
+    # At this ratio to the usual one, a single feature would have a fifth of all variance.
+    odd = len(deviations) ** 0.5 / 2
+    # A feature that is often off, such as a border pixel, varies little in the same unit.
+    is_often_off = (features == features.amin(0)).sum(0) > max(len(features) // 4, 1)
+    is_odd = ((odd * deviations < usual) & ~is_often_off) | (deviations > odd * usual)
+    # Among few samples, one of the features hardly varies by chance.
+    chance = (100 * len(deviations)) ** (1 / (len(features) - 1))
+    scales = torch.where(is_odd, deviations, usual)
+    return scales if scales.max() > odd**2 * chance * scales.min() else usual
 
 
 def _stage_ends(maps: list[Layer], with_first: bool) -> list[Layer]:

@@ -1,158 +1,238 @@
-"""Our detector: a small Gaussian for each class, which borrows most of its covariance from all the others."""
+"""Our decision rule: a small density for each class, joined with the logits as far as those have earned."""
 
+import math
+import statistics
 import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor, nn
 
-from avalanche_nice.nice.detectors.base import Detector, Episode
-from avalanche_nice.nice.detectors.features import View, choose_views
-from avalanche_nice.nice.detectors.likelihood import Gaussian, GaussianScorer, signed_root
-from avalanche_nice.nice.detectors.packing import (
-    pack,
-    quantised,
-    quantised_bytes,
-    restored,
-    tensor_bytes,
-    unpack,
-)
-from avalanche_nice.nice.network import Tap, logits_tap
+from avalanche_nice.nice.detectors import calibration, features
+from avalanche_nice.nice.detectors.base import ByEpisode, DecisionRule, Episode
+from avalanche_nice.nice.detectors.calibration import Belief
+from avalanche_nice.nice.detectors.features import LATER_FEATURES, SAMPLES_PER_FEATURE, Features, View
+from avalanche_nice.nice.detectors.likelihood import Chain, tempered
+from avalanche_nice.nice.detectors.migration import from_format_1
+from avalanche_nice.nice.detectors.packing import tensor_bytes
+from avalanche_nice.nice.detectors.records import Record, Records, shift_from
+from avalanche_nice.nice.network import NEVER, Layer, MeanActivation, Tap
 
-MEAN_BITS = 8
-LOADING_BITS = 6
-# Far fewer loadings than samples, so that they do not span the samples.
-SAMPLES_PER_LOADING = 8
+# A class whose mean has moved by this share of its variance is in another domain.
+FAR = 0.25
+_LEAST_EVIDENCE = 16
 _LEAST_SAMPLE_LIMIT = 1500
 _VALUES_PER_READ = 2**26
+_PROBE_SAMPLES = 64
 
 
-class GaussianDetector(Detector):
-    """Keeps each class's mean and as many of its principal directions, the loadings, as its bytes hold.
+class GaussianDetector(DecisionRule):
+    """Keeps a record of each class's activations, and a covariance that all classes share.
 
-    :param sharing: the part of a class's covariance that is replaced by the average over all classes.
-    :param inputs_only: fit the Gaussians to the model's inputs and to no hidden neuron, as a control.
+    :param sharing: fixes the weight of a class's own directions at 1 - sharing. By default it grows with
+        the class's samples.
+    :param inputs_only: a control that reads the model's inputs and no neuron.
+    :param first_episode_only: a control that reads the inputs and episode 1's hidden neurons, and no logit.
     """
 
-    def __init__(self, *, sharing: float = 0.8, inputs_only: bool = False) -> None:
-        if not 0 <= sharing <= 1:
-            raise ValueError(f"sharing={sharing} is out of range; use a value in [0, 1].")
-        self.sharing = sharing
-        self.inputs_only = inputs_only
-        self.layers: list[dict[str, Any]] = []
-        self.episodes: list[list[dict[str, Any]]] = []
+    def __init__(
+        self, *, sharing: float | None = None, inputs_only: bool = False, first_episode_only: bool = False
+    ) -> None:
+        self.sharing, self.inputs_only, self.first_episode_only = sharing, inputs_only, first_episode_only
+        self._check_sharing()
+        self.views: list[list[dict[str, Any]]] = []  # Those that each episode added.
+        self.records = Records()
+        self.belief = Belief.first(0)
+        self.logit_weights = torch.zeros(0, dtype=torch.bfloat16)  # One for each episode.
 
     def fit(self, episode: Episode) -> None:
-        if self.layers:
-            views = self._views()
-        else:
-            layers = [layer for layer in episode.layers if layer.role == "input" or not self.inputs_only]
-            views = choose_views(layers, episode.bytes_per_class)
+        is_new = not self.records.classes.keys() >= set(episode.classes)
+        added = self._choose_views(episode)
+        views = [*map(View.restore, self._stored_views()), *added]
         taps, width = [view.tap() for view in views], sum(view.width for view in views)
-        limit = max(_LEAST_SAMPLE_LIMIT, 2 * width)
-        rows, together = episode.rows_by_class(limit), max(1, _VALUES_PER_READ // (limit * width))
-        classes: list[dict[str, Any]] = []
-        room = episode.bytes_per_class
-        for start in range(0, len(rows), together):
-            group = rows[start : start + together]
-            parts = [part.float().cpu() for part in episode.read(taps, torch.cat(group))]
-            if not self.layers:
-                inputs = {layer.name for layer in episode.layers if layer.role == "input"}
-                self.layers = [
-                    _describe(v, part, v.layer in inputs) for v, part in zip(views, parts, strict=True)
-                ]
-                # Episode 1's classes pay for what all classes share.
-                room += -tensor_bytes(self.layers) // len(rows)
-            is_rooted, scale = self._scaling()
-            features = signed_root(torch.cat(parts, 1), is_rooted) / scale
-            classes += [
-                _summarise(own, room, episode.generator) for own in features.split(list(map(len, group)))
-            ]
-        if tensor_bytes(classes) > room * len(classes):
+        n_records = len(self.records.classes.keys() | set(episode.classes))
+        budget = episode.bytes_per_class * (episode.n_labels or n_records)
+        self.logit_weights = nn.functional.pad(self.logit_weights, (0, int(is_new)))
+        for index, rows in enumerate(_groups(episode, width)):
+            parts = [part.float().cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
+            if added and not index:
+                self._add_views(added, parts[-len(added) :], episode)
+            scaled = Features(self._stored_views())(parts).split([len(own) for own in rows.values()])
+            samples, share = dict(zip(rows, scaled, strict=True)), (budget - self._overhead) / n_records
+            if not index and calibration.is_due(self.records.count(), sum(map(len, scaled))):
+                self._calibrate(episode, rows, samples, share)
+            self.records.update(samples, share, episode.generator)
+        if self.memory_bytes > budget:
             warnings.warn(
-                f"{episode.bytes_per_class} bytes a class are too few for the Gaussian detector, which takes "
-                "a few more; raise memory_per_class.",
+                f"{episode.bytes_per_class} bytes a class are too few for the Gaussians, which take "
+                f"{math.ceil(self.memory_bytes / n_records)}; raise memory_per_class.",
                 stacklevel=2,
             )
-        self.episodes.append(
-            [{"label": int(label), **own} for label, own in zip(episode.classes, classes, strict=True)]
-        )
+
+    def match(self, episode: Episode, homes: Mapping[int, list[int]]) -> tuple[dict[int, int], bool]:
+        """The nearest record of each label; and whether the classes have moved, and new records fit."""
+        taps, scale = self.taps(), Features(self._stored_views())
+        nearest, moves = {}, []
+        for label, rows in zip(episode.classes, episode.rows_by_class(_PROBE_SAMPLES), strict=True):
+            x = scale([part.float().cpu() for part in episode.read(taps, rows)])
+            records = {output: Record.restore(self.records.classes[output]) for output in homes[label]}
+            shifts = {output: shift_from(record, x) for output, record in records.items()}
+            nearest[label] = min(shifts, key=shifts.__getitem__)
+            moves += [shifts[nearest[label]]] * (len(rows) - 1)
+        share = episode.bytes_per_class * episode.n_labels / (len(self.records.classes) + len(homes))
+        has_room = share - self._overhead / len(self.records.classes) > len(scale.scale) * 3 / 4
+        return nearest, has_room and len(moves) >= _LEAST_EVIDENCE and statistics.mean(moves) > FAR
+
+    def forget(self, classes: Sequence[int], budget: int) -> None:
+        self.records.remove(classes, budget - self._overhead)
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.state_dict()  # Nothing in it is ever changed in place.
 
     def taps(self) -> list[Tap]:
-        labels = [stored["label"] for classes in self.episodes for stored in classes]
-        return [*(view.tap() for view in self._views()), logits_tap(labels)]
+        return [View.restore(stored).tap() for stored in self._stored_views()]
 
-    def scorer(self) -> nn.Module:
-        is_rooted, scale = self._scaling()
-        episodes = [[_gaussian(stored, len(scale)) for stored in classes] for classes in self.episodes]
-        return GaussianScorer(episodes, is_rooted, scale, self.sharing)
+    def answerer(self, episodes: Sequence[Sequence[int]]) -> nn.Module:
+        self._check_sharing()
+        chain = Chain(*self.records.restore(), self.belief.ridge, self.belief.temperature, self.sharing)
+        order = self.records.columns([label for classes in episodes for label in classes])
+        return _Answer(Features(self._stored_views()), chain, order, episodes, self.logit_weights.float())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("sharing", "inputs_only", "first_episode_only")}
 
     @property
     def memory_bytes(self) -> int:
         return tensor_bytes(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"layers": list(self.layers), "episodes": list(self.episodes)}
+        return {
+            "views": list(self.views),
+            "records": self.records.state_dict(),
+            "belief": self.belief.table,
+            "logit_weights": self.logit_weights,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.layers, self.episodes = list(state["layers"]), list(state["episodes"])
+        state = state if "records" in state else from_format_1(state)
+        self.views, self.records = list(state["views"]), Records(**state["records"])
+        self.belief, self.logit_weights = Belief(state["belief"]), state["logit_weights"]
 
-    def _views(self) -> list[View]:
-        return [
-            View(layer["name"], unpack(layer["mask"], 1, 8 * len(layer["mask"])).bool(), layer["grid"])
-            for layer in self.layers
+    def _check_sharing(self) -> None:
+        if self.sharing is not None and not 0 <= self.sharing <= 1:
+            raise ValueError(f"sharing={self.sharing} is out of range; use a value in [0, 1].")
+
+    def _stored_views(self) -> list[dict[str, Any]]:
+        return [stored for added in self.views for stored in added]
+
+    @property
+    def _overhead(self) -> int:
+        return tensor_bytes([self.views, self.belief.table, self.logit_weights])
+
+    def _choose_views(self, episode: Episode) -> list[View]:
+        inputs = [layer for layer in episode.layers if layer.role == "input"]
+        hidden = [layer for layer in episode.layers if layer.role == "hidden"]
+        is_first = not any((layer.episodes < episode.number).any() for layer in hidden)
+        reads_neurons = episode.is_trained and not self.inputs_only
+        views = list(map(View.restore, self._stored_views()))
+        if not views or (reads_neurons and is_first):
+            layers = inputs + (_living_layers(episode, hidden) if reads_neurons else [])
+            chosen = features.choose_views(layers, episode.bytes_per_class, len(episode.labels))
+            return [view for view in chosen if not views or view.layer not in {each.name for each in inputs}]
+        if not reads_neurons or self.first_episode_only:
+            return []
+        first = [view for view in views if view is next(each for each in views if each.layer == view.layer)]
+        most = min((1 + LATER_FEATURES) * sum(view.width for view in first), episode.bytes_per_class / 4)
+        room = min(int(most) - sum(view.width for view in views), len(episode.labels) // SAMPLES_PER_FEATURE)
+        return features.later_views(first, episode.layers, episode.number, room)
+
+    def _add_views(self, views: list[View], parts: list[Tensor], episode: Episode) -> None:
+        inputs = {layer.name for layer in episode.layers if layer.role == "input"}
+        room = episode.bytes_per_class * len(episode.classes) // 3 // max(len(inputs), 1)
+        stored = [
+            view.store(part, view.layer in inputs, room) for view, part in zip(views, parts, strict=True)
         ]
+        if not self.views:
+            self.belief = Belief.first(sum(view.width for view in views))
+        self.views = [*self.views, stored]
 
-    def _scaling(self) -> tuple[Tensor, Tensor]:
-        """For each feature, whether its root is taken and what it is then divided by."""
-        widths = torch.tensor([view.width for view in self._views()])
-        is_rooted = torch.tensor([layer["is_rooted"] for layer in self.layers])
-        scales = torch.stack([layer["scale"] for layer in self.layers]).float()
-        return is_rooted.repeat_interleave(widths), scales.repeat_interleave(widths)
+    def _calibrate(
+        self, episode: Episode, rows: dict[int, Tensor], samples: dict[int, Tensor], share: float
+    ) -> None:
+        """Set the ridge, the temperature, and the weight of this episode's logits."""
+        held_out = calibration.cross_validate(self.records, samples, share, self.sharing, episode.generator)
+        if held_out is None:
+            return
+        old_count = self.records.count()
+        self.belief = self.belief.updated(held_out, old_count / (old_count + sum(map(len, samples.values()))))
+        new = [label for label in samples if label not in self.records.classes]
+        columns = torch.tensor([held_out.classes.index(label) for label in new], dtype=torch.long)
+        which, answers = (held_out.answers[:, None] == columns).nonzero().T
+        if len(which) and episode.is_trained and not (self.inputs_only or self.first_episode_only):
+            asked = torch.cat(list(rows.values()))[held_out.positions[which]]
+            densities = held_out.densities[self.belief.weights.argmax(), which]
+            scores = tempered(densities, self.belief.temperature)[:, columns]
+            weight = calibration.best_logit_weight(scores, episode.logits(new, asked).float().cpu(), answers)
+            # The network has seen these samples, which flatters it the more, the fewer a class has.
+            fewest = min(int((episode.labels == label).sum()) for label in new)
+            width = sum(View.restore(stored).width for stored in self.views[0])
+            self.logit_weights[-1] = weight * fewest / (fewest + width)
 
 
-def _describe(view: View, features: Tensor, is_input: bool) -> dict[str, Any]:
-    """The root of an activation is nearer to Gaussian. Each layer gets the same average spread."""
-    is_rooted = not is_input or bool(features.min() >= 0)
-    features = signed_root(features, torch.tensor(is_rooted))
-    # The second term gives a scale to features that are constant in episode 1.
-    variance = features.var(0, correction=0).mean() + 1e-3 * features.square().mean()
-    return {
-        "name": view.layer,
-        "mask": pack(view.mask, 1),
-        "grid": view.grid,
-        "is_rooted": is_rooted,
-        "scale": torch.where(variance > 0, variance.sqrt(), 1).bfloat16(),
-    }
+class _Answer(nn.Module):
+    """The chain gives each episode its probability, and the logits move that among the episode's classes."""
+
+    order: Tensor
+    logit_weights: Tensor
+
+    def __init__(
+        self,
+        features: Features,
+        chain: Chain,
+        order: Tensor,
+        episodes: Sequence[Sequence[int]],
+        logit_weights: Tensor,
+    ) -> None:
+        super().__init__()
+        self.features, self.chain, self.by_episode = features, chain, ByEpisode(episodes)
+        self.register_buffer("order", order)
+        self.register_buffer(
+            "logit_weights", logit_weights.repeat_interleave(torch.tensor(list(map(len, episodes))))
+        )
+
+    def forward(self, logits: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+        scores, familiarity = self.chain(self.features(parts))
+        scores = scores.index_select(1, self.order)
+        within = self.by_episode(scores + self.logit_weights * logits).log_softmax(2)
+        return self.by_episode.undo(self.by_episode(scores).logsumexp(2, keepdim=True) + within), familiarity
 
 
-def _summarise(features: Tensor, room: int, generator: torch.Generator) -> dict[str, Any]:
-    """One class in at most `room` bytes."""
-    count, width = features.shape
-    mean = features.mean(0, keepdim=True)
-    centred = (features - mean) / max(count - 1, 1) ** 0.5
-    room -= torch.bfloat16.itemsize
-    # The mean of very few samples is close to each of them: it gets one bit a feature for each sample.
-    affordable = [
-        bits for bits in range(1, min(count, MEAN_BITS) + 1) if quantised_bytes(width, bits) <= room
+def _groups(episode: Episode, width: int) -> Iterator[dict[int, Tensor]]:
+    """Each class's rows, for as many classes at a time as memory comfortably holds."""
+    group: dict[int, Tensor] = {}
+    n_values = 0
+    for label, rows in zip(
+        episode.classes, episode.rows_by_class(max(_LEAST_SAMPLE_LIMIT, 2 * width)), strict=True
+    ):
+        if group and n_values + len(rows) * width > _VALUES_PER_READ:
+            yield group
+            group, n_values = {}, 0
+        group[int(label)], n_values = rows, n_values + len(rows) * width
+    yield group
+
+
+def _living_layers(episode: Episode, hidden: list[Layer]) -> list[Layer]:
+    """With the episode's neurons as episode 1's. A layer that treats all samples alike says nothing."""
+    own = {layer: layer.episodes == episode.number for layer in hidden}
+    layers = [
+        replace(layer, episodes=torch.where(mask, 1, NEVER)) for layer, mask in own.items() if mask.any()
     ]
-    mean_bits = max(affordable, default=1)
-    room -= quantised_bytes(width, mean_bits)
-    rank = min(room // quantised_bytes(width, LOADING_BITS), count // SAMPLES_PER_LOADING, width)
-    loadings = torch.zeros(0, width)
-    if rank > 0:
-        seed = int(torch.randint(2**31, (), generator=generator))
-        _, spreads, directions = randomized_svd(centred.numpy(), rank, n_iter=3, random_state=seed)
-        loadings = torch.from_numpy(spreads[:, None] * directions)
-    return {
-        "mean": quantised(mean, mean_bits),
-        "loadings": quantised(loadings, LOADING_BITS),
-        "residual": ((centred.square().sum() - loadings.square().sum()).clamp(min=0) / width).bfloat16(),
-    }
-
-
-def _gaussian(stored: dict[str, Any], width: int) -> Gaussian:
-    return Gaussian(
-        restored(stored["mean"], width)[0], restored(stored["loadings"], width), float(stored["residual"])
-    )
+    taps = [
+        Tap(each.name, (each.episodes == 1).nonzero()[:, 0], MeanActivation(by_size=True)) for each in layers
+    ]
+    rows = torch.randperm(len(episode.labels), generator=episode.generator)[:_PROBE_SAMPLES]
+    results = episode.read(taps, rows) if taps else []
+    return [layer for layer, each in zip(layers, results, strict=True) if not torch.allclose(each, each[:1])]

@@ -1,95 +1,155 @@
-"""The likelihood of features under every class's Gaussian, as two matrix products."""
+"""How well each class explains some features, and the chain that joins classes seen through unlike ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-# The diagonal of the shared covariance, as parts of the residual variance and of the whole variance.
-RESIDUAL_SHARE = 0.5
-RIDGE = 0.04
+from avalanche_nice.nice.detectors.records import BLUR, Record, pooled, spreads_of
+from avalanche_nice.nice.detectors.shared import Shared
+
+# Degrees of freedom. Heavy tails let each input have a scale of its own.
+TAILS = 4.0
+# The samples for each feature at which a class's own directions get half their weight.
+OWN_PRIOR = 1.5
+# Log-odds beyond this grow only with their logarithm.
+DOUBT = 6.0
 
 
-@dataclass(frozen=True, eq=False)
-class Gaussian:
-    """Its covariance is loadings' @ loadings + residual x I, with one loading in each row."""
+class Link(nn.Module):
+    """A Student's t density for each record, on the features that `shared` has.
 
-    mean: Tensor
-    loadings: Tensor
-    residual: float
+    Class c has the covariance spread_c S + w_c D_c' D_c, with S the shared covariance and D_c its
+    directions. Woodbury's identity, used on both, turns all distances into one matrix product.
 
-
-def signed_root(features: Tensor, is_rooted: Tensor) -> Tensor:
-    return torch.where(is_rooted, features.abs().sqrt() * features.sign(), features)
-
-
-class GaussianScorer(nn.Module):
-    """Class c has the covariance S + (1 - sharing) W_c' W_c, where S is the same for all classes.
-
-    S is `sharing` times the classes' average W' W, plus a constant diagonal.
-    The term x' S^-1 x cancels between classes, which leaves a linear term and a few squared projections.
+    :param sharing: 1 - w_c. By default it falls as the class's samples grow.
     """
 
-    is_rooted: Tensor
     centre: Tensor
-    slots: Tensor
-    padding: Tensor
+    unit: Tensor
+    floors: Tensor
+    constants: Tensor
 
     def __init__(
-        self, episodes: Sequence[Sequence[Gaussian]], is_rooted: Tensor, scale: Tensor, sharing: float
+        self, records: Sequence[Record], shared: Shared, ridge: float, sharing: float | None
     ) -> None:
         super().__init__()
-        gaussians = [gaussian for classes in episodes for gaussian in classes]
-        means = torch.stack([gaussian.mean for gaussian in gaussians])
-        loadings = nn.utils.rnn.pad_sequence([gaussian.loadings for gaussian in gaussians], batch_first=True)
-        residuals = torch.tensor([gaussian.residual for gaussian in gaussians])
-        centre = means.mean(0)
-        weight, bias = _projections((means - centre).double(), loadings.double(), residuals.double(), sharing)
-        self.table_shape = tuple(bias.shape)
-        self.projections = nn.Linear(len(scale), bias.numel(), device="meta")
-        self.projections.weight = nn.Parameter((weight.flatten(0, 1) / scale).float(), requires_grad=False)
-        self.projections.bias = nn.Parameter(bias.flatten().float(), requires_grad=False)
+        width = len(shared.rest)
+        counts, spreads = torch.tensor([record.count for record in records]), spreads_of(records)
+        means = torch.stack([record.mean[:width] for record in records])
+        # Tight classes need the most precision, so the origin lies near them.
+        centre = (means / spreads[:, None]).sum(0) / (1 / spreads).sum()
+        rows, diagonal, prior = shared.regularised(ridge)
+        unit = diagonal.rsqrt()
+        # In these units S^-1 = I - common' @ common.
+        common = _woodbury(rows * unit, rows * unit)[0]
 
-        # Classes are laid out in a table with one row for each episode, padded to the longest.
-        sizes = torch.tensor([len(classes) for classes in episodes])
-        is_filled = torch.arange(int(sizes.max())) < sizes[:, None]
-        self.register_buffer("slots", is_filled.flatten().cumsum(0) - 1)
-        self.register_buffer("padding", torch.where(is_filled, 0, -1e30))
-        self.register_buffer("is_rooted", is_rooted)
-        self.register_buffer("centre", centre * scale)
+        def solved(vectors: Tensor) -> Tensor:
+            return vectors - vectors @ common.T @ common
 
-    def forward(self, features: list[Tensor]) -> Tensor:
-        """An episode's evidence is its classes' likelihoods, weighted by the network's belief in each."""
-        belief = (self._by_episode(features[-1]) + self.padding).log_softmax(2)
-        return (self._by_episode(self.class_scores(features)) + belief).logsumexp(2).log_softmax(1)
+        self.dimensions = _dimensions(shared, (1 - common.square().sum(0)) * prior / diagonal)
+        means = (means - centre) * unit
+        blurs = torch.tensor([0.0 if record.spread else BLUR for record in records])
+        errors = self.dimensions * spreads * (1 / counts + blurs)
+        means = means * _reliability((means * solved(means)).sum(1), errors)[:, None]
 
-    def class_scores(self, features: list[Tensor]) -> Tensor:
-        """Tempered log-likelihoods up to a constant, in the order of fitting. The logits play no part."""
-        centred = signed_root(torch.cat(features[:-1], 1), self.is_rooted) - self.centre
-        terms = self.projections(centred).unflatten(1, self.table_shape)
-        return terms[:, :, 0] + terms[:, :, 1:].square().sum(2)
+        weights = (counts - 1) / (counts - 1 + OWN_PRIOR * width) if sharing is None else 1 - sharing
+        own = nn.utils.rnn.pad_sequence([record.directions[:, :width] for record in records], True)
+        own = own * unit * (weights / spreads).sqrt()[:, None, None]
+        squared, log_volumes = _woodbury(own, solved(own))
+        linear = -2 * solved(means)
+        class_weights = torch.cat([linear[:, None], squared], 1)
+        class_biases = -(torch.cat([linear[:, None] / 2, squared], 1) * means[:, None]).sum(2)
 
-    def _by_episode(self, scores: Tensor) -> Tensor:
-        return scores.index_select(1, self.slots).unflatten(1, self.padding.shape)
+        self.n_common, self.table_shape = len(common), tuple(class_biases.shape)
+        self.projections = nn.Linear(1, 1, device="meta")
+        self.projections.weight = nn.Parameter(torch.cat([common, class_weights.flatten(0, 1)]), False)
+        self.projections.bias = nn.Parameter(
+            nn.functional.pad(class_biases.flatten(), (len(common), 0)), False
+        )
+        self.register_buffer("centre", centre)
+        self.register_buffer("unit", unit)
+        self.register_buffer("floors", TAILS * spreads)
+        self.register_buffer("constants", TAILS / 2 * spreads.log() - log_volumes)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-densities up to a constant, and how much nearer the input is to each class than to all."""
+        x = (features[:, : len(self.centre)] - self.centre) * self.unit
+        projected = self.projections(x)
+        to_centre = (x.square().sum(1) - projected[:, : self.n_common].square().sum(1)).clamp(min=0)[:, None]
+        terms = projected[:, self.n_common :].unflatten(1, self.table_shape)
+        distances = (to_centre + terms[:, :, 0] - terms[:, :, 1:].square().sum(2)).clamp(min=0)
+        logs = (self.floors + distances).log()
+        return self.constants - (TAILS + self.dimensions) / 2 * logs, (self.floors + to_centre).log() - logs
 
 
-def _projections(means: Tensor, loadings: Tensor, residuals: Tensor, sharing: float) -> tuple[Tensor, Tensor]:
-    """Weights and biases of each class's linear term, then of its terms to square, by Woodbury's identity."""
-    n_classes, rank, width = loadings.shape
-    stacked = loadings.flatten(0, 1)
-    shared = stacked.T @ stacked / n_classes
-    variance = shared.diagonal().mean() + residuals.mean()
-    # The last term covers classes that do not vary at all.
-    diagonal = RESIDUAL_SHARE * residuals.mean() + RIDGE * variance + 1e-4 * (1 + means.square().mean())
-    factor = torch.linalg.cholesky(sharing * shared + diagonal * torch.eye(width))
-    own = (1 - sharing) ** 0.5 * loadings
-    solved = torch.cholesky_solve(torch.cat([means[:, None], own], 1).flatten(0, 1).T, factor)
-    linear, directions = solved.T.reshape(n_classes, 1 + rank, width).split([1, rank], 1)
-    # Features are far from independent, so the plain likelihood is much too sure of itself.
-    temperature = max(1, width**0.5 / 3)
-    inner = torch.linalg.cholesky(torch.eye(rank) + directions @ own.mT)
-    squared = torch.linalg.solve_triangular(inner, directions, upper=False) / (2 * temperature) ** 0.5
-    constant = (linear[:, 0] * means).sum(1) / 2 + inner.diagonal(dim1=1, dim2=2).log().sum(1)
-    weight = torch.cat([linear / temperature, squared], 1)
-    return weight, -torch.cat([constant[:, None] / temperature, (squared * means[:, None]).sum(2)], 1)
+class Chain(nn.Module):
+    """Compares two classes on the features that both were seen through.
+
+    Each set of features has a link: a softmax over the classes that know all of it. A class gets its share
+    in the last link that it knows, times the share that each earlier link gave to the classes that go on.
+    """
+
+    bearings: Tensor
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        shared: Shared,
+        ridge: float,
+        temperature: float,
+        sharing: float | None,
+    ) -> None:
+        super().__init__()
+        widths = [len(record.mean) for record in records]  # They never fall.
+        self.temperature = temperature
+        self.n_ending = [widths.count(width) for width in sorted(set(widths))]
+        means = torch.stack([record.mean[: widths[0]] for record in records])
+        self.register_buffer("bearings", nn.functional.normalize(means))
+        self.links = nn.ModuleList()
+        for width in sorted(set(widths)):
+            knowing = records[widths.index(width) :]
+            self.links.append(Link(knowing, pooled(knowing, shared, width), ridge, sharing))
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each class's log-probability, and the input's familiarity."""
+        results = [link(features) for link in self.links]
+        parts, reached = [], torch.zeros_like(features[:, :1])
+        for (densities, _), n_ending in zip(results, self.n_ending, strict=True):
+            shares = tempered(densities, self.temperature).log_softmax(1)
+            parts.append(reached + shares[:, :n_ending])
+            if n_ending < shares.shape[1]:
+                reached = reached + shares[:, n_ending:].logsumexp(1, keepdim=True)
+        # Embeddings tell the unknown by their angle, and tables and pixels by their distance.
+        cosines = nn.functional.normalize(features[:, : self.bearings.shape[1]]) @ self.bearings.T
+        return torch.cat(parts, 1), (results[0][1] - (1 + 1e-4 - cosines).log()).amax(1)
+
+
+def tempered(densities: Tensor, temperature: Tensor | float) -> Tensor:
+    """Log-odds against the best class. Features are not independent, and large leads are often wrong."""
+    gaps = (densities.amax(-1, keepdim=True) - densities) / temperature
+    return -DOUBT * (gaps / DOUBT).log1p()
+
+
+def _woodbury(rows: Tensor, solved: Tensor) -> tuple[Tensor, Tensor]:
+    """P with (A + rows' rows)^-1 = A^-1 - P' P, given rows A^-1; and half the log of the gain in volume."""
+    inner = (solved @ rows.mT).double() + torch.eye(rows.shape[-2])
+    factor = torch.linalg.cholesky(inner).float()
+    log_volume = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return torch.linalg.solve_triangular(factor, solved, upper=False), log_volume
+
+
+def _dimensions(shared: Shared, prior_shares: Tensor) -> float:
+    """The squared distance of a new sample from its class's true mean, for a spread of 1."""
+    width = len(prior_shares)
+    fitted = width - float(prior_shares.sum())
+    if not shared.count:
+        return width
+    # Samples that the covariance was fitted to seem nearer than new ones will.
+    return max(fitted / shared.trust / max(1 - fitted / shared.count, 0.1), 1.0)
+
+
+def _reliability(lengths: Tensor, errors: Tensor) -> Tensor:
+    """The share of each mean's offset that is real, from their squared lengths and expected errors."""
+    real = (lengths.sum() / max(len(lengths) - 1, 1) - errors.mean()).clamp(min=0.1 * errors.mean())
+    return real / (real + errors)

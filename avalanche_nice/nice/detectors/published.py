@@ -1,11 +1,12 @@
 """The published detector, a chain of logistic regressions, and its alternatives (supplement, Table 6)."""
 
+import inspect
 import warnings
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
@@ -35,6 +36,10 @@ class ChainDetector(PatternDetector):
             # scikit-learn would wait until the first fit, which comes after two episodes.
             self.classifier._validate_params()
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _chosen_settings(self.classifier)
+
     def scorer(self) -> nn.Module:
         patterns, known = self.patterns()
         links = []
@@ -58,6 +63,10 @@ class HammingDetector(PatternDetector):
     def __init__(self, *, average: bool = False) -> None:
         super().__init__()
         self.average = average
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"average": self.average}
 
     def scorer(self) -> nn.Module:
         return nn.Sequential(self.binarizer(), _Hamming(*self.patterns(), self.average))
@@ -92,6 +101,21 @@ class RandomDetector(Detector):
         self.n_episodes, self.seed, self.layer = state["n_episodes"], state["seed"], state["layer"]
 
 
+def _chosen_settings(classifier: Any) -> dict[str, Any]:
+    """Its kind, and its parts' plain settings. Defaults are left out, as they vary by version."""
+    parts = {"": classifier} | classifier.get_params()
+    settings: dict[str, Any] = {}
+    for prefix, part in parts.items():
+        if isinstance(part, BaseEstimator):
+            path = f"{prefix}__" * bool(prefix)
+            settings[f"{path}classifier"] = type(part).__name__
+            for name, default in inspect.signature(type(part)).parameters.items():
+                value = getattr(part, name, None)
+                if isinstance(value, int | float | str | tuple) and str(value) != str(default.default):
+                    settings[path + name] = str(value)
+    return settings
+
+
 class _Chain(nn.Module):
     """From each link's log-odds: an episode is chosen if its link accepts and all earlier ones decline."""
 
@@ -105,7 +129,7 @@ def _linear_links(links: list[Any], known: Tensor) -> nn.Module:
     layer = nn.Linear(known.shape[1], len(links)).requires_grad_(False)
     layer.weight.zero_()
     for index, link in enumerate(links):
-        layer.weight[index, known[index]] = torch.from_numpy(link.coef_[0])
+        layer.weight[index, known[index]] = torch.from_numpy(link.coef_[0]).float()
         layer.bias[index] = float(link.intercept_[0])
     return layer
 

@@ -11,13 +11,13 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_nice.nice.context import Context
-from avalanche_nice.nice.detectors import DEFAULT_DETECTOR, Detector
+from avalanche_nice.nice.detectors import DEFAULT_DETECTOR, DecisionRule
 from avalanche_nice.nice.growth import has_incremental_head
-from avalanche_nice.nice.learner import Learner
+from avalanche_nice.nice.learner import LEAST_SAMPLES, Learner
 from avalanche_nice.nice.predictor import LOG_FLOOR, Predictor
 from avalanche_nice.strategies.datasets import cache_limit, samples_of, unaugmented
 from avalanche_nice.strategies.guards import check_labels_do_not_restart
-from avalanche_nice.strategies.internals import is_stopping
+from avalanche_nice.strategies.internals import criterion_of, is_stopping
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.training.checks import check_model
 from avalanche_nice.training.randomness import random_state, set_random_state
@@ -32,6 +32,7 @@ class AgingPlugin(SupervisedPlugin):
     :param last_episode: the number of episodes, if known. That episode keeps every neuron left.
     :param max_growth: how many times its built width a layer may reach. Above 1, layers widen when spare
         neurons run short and the head gains outputs for new labels. The default is 1, or 2 after `adopt`.
+    :param least_samples: with fewer samples of new classes, an experience only updates the class records.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class AgingPlugin(SupervisedPlugin):
         activation_fraction: float = 0.95,
         last_episode: int | None = None,
         max_growth: float | None = None,
+        least_samples: int = LEAST_SAMPLES,
     ) -> None:
         super().__init__()
         # `learner_of` gives it the strategy's model and detector.
@@ -50,6 +52,7 @@ class AgingPlugin(SupervisedPlugin):
             activation_fraction=activation_fraction,
             last_episode=last_episode,
             max_growth=max_growth,
+            least_samples=least_samples,
         )
 
     def after_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
@@ -64,16 +67,24 @@ class AgingPlugin(SupervisedPlugin):
         # Their autograd graph remembers the shapes from before any growth.
         strategy.loss, strategy.mb_output = strategy.loss.detach(), None
         # Growth comes before the labels are checked and the optimizer gets the parameters.
-        learner_of(strategy).prepare(samples_of(strategy, strategy.adapted_dataset))
+        samples = samples_of(strategy, strategy.adapted_dataset)
+        learner_of(strategy).prepare(samples, _at_test_time(samples))
 
     def before_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         samples = samples_of(strategy, strategy.adapted_dataset)
         learner_of(strategy).begin_episode(
-            samples, strategy.optimizer, unaugmented=_at_test_time(samples), cache_bytes=cache_limit(strategy)
+            samples,
+            strategy.optimizer,
+            criterion_of(strategy),
+            unaugmented=_at_test_time(samples),
+            cache_bytes=cache_limit(strategy),
         )
 
     def before_training_epoch(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
-        self.learner.require_phases().optimizer = strategy.optimizer
+        if self.learner.phases is None:  # The records have taken in the experience, and no neuron trains.
+            strategy.stop_training()
+            return
+        self.learner.phases.optimizer = strategy.optimizer
         if not is_stopping(strategy):
             steps = length_hint(strategy.dataloader)
             self.learner.begin_epoch(strategy.clock.train_exp_epochs, strategy.train_epochs, steps)
@@ -114,7 +125,7 @@ class AgingPlugin(SupervisedPlugin):
 
 
 class ContextPlugin(SupervisedPlugin):
-    """Learns to tell episodes apart, and in eval answers with a class of the episode that it detects.
+    """Keeps a little about each episode's data, and in eval answers from that and the network.
 
     It needs an `AgingPlugin` on the same strategy.
 
@@ -134,7 +145,7 @@ class ContextPlugin(SupervisedPlugin):
         self.context = Context(detector, detector_options, memory_per_class)
 
     @property
-    def detector(self) -> Detector:
+    def detector(self) -> DecisionRule:
         return self.context.detector
 
     @property
@@ -145,9 +156,9 @@ class ContextPlugin(SupervisedPlugin):
         """Log-probabilities for the eval batch, which is counted for this plugin's metrics."""
         learner, labels = learner_of(strategy), strategy.mb_y
         if learner.can_answer:
-            predictor, within, context = learner.observe(strategy.mb_x)
-            output = predictor.join(within, context)
-            self._hits += _count_hits(predictor, within, context, labels)
+            predictor, scores, _ = learner.observe(strategy.mb_x)
+            output = predictor.log_probabilities(scores)
+            self._hits += _count_hits(predictor, scores, labels)
         else:
             # Periodic evaluation starts before the first episode.
             output = torch.zeros_like(strategy.model(strategy.mb_x)).log_softmax(1)
@@ -216,12 +227,13 @@ def _at_test_time(samples: Samples) -> Samples | None:
     return plain if plain is not None and plain.example.shape == samples.example.shape else None
 
 
-def _count_hits(predictor: Predictor, within: Tensor, context: Tensor, labels: Tensor) -> Tensor:
+def _count_hits(predictor: Predictor, scores: Tensor, labels: Tensor) -> Tensor:
     """Counts of samples of learned classes, of right episodes, and of right classes within the true one."""
-    n_outputs, longest = len(predictor.places), predictor.slots.shape[1]
-    places = predictor.places[labels.clamp(0, n_outputs - 1)]
-    is_learned = (labels < n_outputs) & (places < predictor.slots.numel())
-    episodes = (places // longest).clamp(max=len(predictor.slots) - 1)
-    best_within = within.argmax(2).gather(1, episodes.unsqueeze(1)).squeeze(1)
-    hits = torch.stack([is_learned, context.argmax(1) == episodes, best_within == places % longest])
-    return (hits & is_learned).sum(1)
+    is_learned, columns = (
+        (labels.unsqueeze(1) == predictor.labels).any(1),
+        predictor.best_columns(scores, labels),
+    )
+    episodes = predictor.episodes[columns]
+    is_right_episode = predictor.episodes[predictor.best_columns(scores)] == episodes
+    is_right_within = predictor.within(scores, episodes).argmax(1) == columns
+    return (torch.stack([is_learned, is_right_episode, is_right_within]) & is_learned).sum(1)

@@ -1,15 +1,16 @@
 """The NICE strategy: the two plugins, the compact step in Avalanche's loop, and what a user asks of it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from avalanche.training.plugins import LRSchedulerPlugin
 from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
-from avalanche_nice.nice.learner import Learner
+from avalanche_nice.nice.learner import EPOCHS, LEAST_SAMPLES, LEAST_STEPS, Learner, enough_epochs
 from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
 from avalanche_nice.serving.export import export
@@ -31,12 +32,14 @@ class NICE(Strategy):
 
     Beside Avalanche's arguments it takes those of `AgingPlugin` and `ContextPlugin`, and:
 
+    :param least_steps: a small episode gets more epochs, until it has this many steps. The default is 200
+        unless `train_epochs` or a learning rate schedule is given, and then 0.
     :param cache_bytes: the most memory that one episode's inputs and mature activations may take.
     :param fast: False always takes the masked step on the whole model. Otherwise that happens only when
         something needs it, and `masked_step_reason` says what.
     """
 
-    allows_returning_classes = False
+    train_epochs: int
 
     def __init__(
         self,
@@ -48,13 +51,15 @@ class NICE(Strategy):
         activation_fraction: float = 0.95,
         last_episode: int | None = None,
         max_growth: float | None = None,
+        least_samples: int = LEAST_SAMPLES,
         memory_per_class: int = 50,
         detector: Any = DEFAULT_DETECTOR,
         detector_options: dict[str, Any] | None = None,
+        least_steps: int | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         fast: bool = True,
         train_mb_size: int = 32,
-        train_epochs: int = 10,
+        train_epochs: int | None = None,
         eval_mb_size: int | None = 256,
         device: str | torch.device = "cpu",
         plugins: Sequence[Any] | None = None,
@@ -62,12 +67,17 @@ class NICE(Strategy):
         eval_every: int = -1,
         peval_mode: str = "epoch",
     ) -> None:
-        require_at_least(0, cache_bytes=cache_bytes)
+        if least_steps is None:
+            has_schedule = any(isinstance(plugin, LRSchedulerPlugin) for plugin in plugins or ())
+            least_steps = LEAST_STEPS if train_epochs is None and not has_schedule else 0
+        train_epochs = EPOCHS if train_epochs is None else train_epochs
+        require_at_least(0, cache_bytes=cache_bytes, least_steps=least_steps)
         self.aging = AgingPlugin(
             phase_epochs=phase_epochs,
             activation_fraction=activation_fraction,
             last_episode=last_episode,
             max_growth=max_growth,
+            least_samples=least_samples,
         )
         self.context = ContextPlugin(
             detector=detector, detector_options=detector_options, memory_per_class=memory_per_class
@@ -86,6 +96,7 @@ class NICE(Strategy):
             peval_mode=peval_mode,
         )
         self.learner.epochs_per_phase(train_epochs)
+        self.least_steps = least_steps
         self.cache_bytes = cache_bytes
         self.fast = fast
         self.masked_step_reason: str | None = None
@@ -96,17 +107,17 @@ class NICE(Strategy):
 
     @property
     def episode_classes(self) -> list[list[int]]:
-        return self.learner.classes.episodes
+        return self.learner.classes.labels
 
     def scores(self, x: Tensor) -> Tensor:
         return self.learner.scores(x)
 
     def predict(self, x: Any, episode: Any = None) -> Tensor:
-        """Class labels. `episode` (an experience index, or one for each input) replaces the detector."""
+        """Labels. `episode`, an index of `episode_classes` or one for each input, limits the answers."""
         return super().predict(x) if episode is None else self.predict_proba(x, episode).argmax(1)
 
     def predict_proba(self, x: Any, episode: Any = None) -> Tensor:
-        """One probability for each output; the largest is that of `predict`'s answer."""
+        """One probability for each label; the largest is that of `predict`'s answer."""
         if episode is None:
             return self._infer(self.scores, x).exp()
         episodes, known = torch.as_tensor(episode).long(), len(self.episode_classes)
@@ -116,8 +127,12 @@ class NICE(Strategy):
         return self._infer(lambda batch: self.learner.scores(batch, next(parts)), x).exp()
 
     def predict_episode(self, x: Any) -> Tensor:
-        """The index of the experience that the detector assigns to each input."""
-        return self._infer(lambda batch: self.learner.observe(batch)[2], x).argmax(1)
+        """The index in `episode_classes` of the episode that learned each input's answer."""
+        return self._infer(self.learner.detect_episodes, x)
+
+    def score_samples(self, x: Any) -> Tensor:
+        """One number for each input; higher is more like a learned class."""
+        return self._infer(self.learner.familiarity, x)
 
     def activations(self, x: Any) -> dict[str, Tensor]:
         """For each layer, every neuron's mean activation on each input."""
@@ -131,7 +146,11 @@ class NICE(Strategy):
         return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
 
     def summary(self) -> Summary:
-        return dataclasses.replace(self.learner.summary(), memory_bytes=self.memory_bytes)
+        learner = self.learner
+        summary, shape = learner.summary(), learner.require_network().input_shape
+        # In mid-episode the predictor would cost a pass over the episode.
+        held = learner.predictor(shape).nbytes if learner.can_answer and learner.phases is None else 0
+        return dataclasses.replace(summary, memory_bytes=self.memory_bytes, prediction_bytes=held)
 
     def export(self) -> nn.Module:
         """Network and detector as one plain CPU module, from a batch to log-probabilities."""
@@ -143,6 +162,11 @@ class NICE(Strategy):
         self.model.to(self.device)
         self.learner.adopt(samples_of(self, experience.dataset.eval()))
         publish_summary(self, self.learner)
+
+    def forget(self, labels: Iterable[int]) -> None:
+        """Delete these classes' records. They are never answered again, unless they are learned anew."""
+        with self._lock:
+            self.learner.forget(labels)
 
     def widen(self, extra: dict[str, int]) -> None:
         """Add this many spare neurons to each named layer, and to the layers tied to it."""
@@ -196,6 +220,14 @@ class NICE(Strategy):
                 learner.write_back()
             self._after_training_iteration(**kwargs)
 
+    def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
+        chosen: int = self.train_epochs
+        self.train_epochs = enough_epochs(chosen, len(self.dataloader), self.least_steps)
+        try:
+            super()._train_exp(experience, eval_streams, **kwargs)
+        finally:
+            self.train_epochs = chosen
+
     def _open_episode(self, classes: list[int]) -> None:
         """The learner has done so already."""
 
@@ -204,7 +236,8 @@ class NICE(Strategy):
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         # First, so that every plugin meets a finished episode.
-        self.learner.end_episode(self.mb_output)
+        if self.learner.phases is not None:
+            self.learner.end_episode(self.mb_output)
         self._episode_start = None
         super()._after_training_exp(**kwargs)
 

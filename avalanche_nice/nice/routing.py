@@ -1,0 +1,66 @@
+"""What to do with an experience: which output each of its labels gets, and whether neurons train."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from avalanche_nice.neurons.catalogue import UnsupportedModelError
+from avalanche_nice.nice.ages import SPARE
+from avalanche_nice.nice.classes import ClassTable
+from avalanche_nice.nice.context import Context
+from avalanche_nice.nice.episode import EpisodeData
+from avalanche_nice.nice.growth import Growth
+from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.training.checks import check_classes_are_new, check_labels
+
+
+@dataclass(frozen=True)
+class Plan:
+    routes: dict[int, int]  # From label to output.
+    trains: bool
+
+
+def plan_experience(
+    data: EpisodeData, table: ClassTable, context: Context | None, growth: Growth, least_samples: int
+) -> Plan:
+    """A known class joins its record, unless it now looks so unlike it that it is learned again.
+
+    Frozen outputs cannot learn, so the head may gain some.
+    """
+    network, known = data.network, table.outputs_by_label()
+    labels, sizes = data.samples.labels.unique(return_counts=True)
+    counts = dict(zip(labels.tolist(), sizes.tolist(), strict=True))
+    if growth.is_automatic:
+        growth.grow_outputs(network, max(counts) + 1)
+    n_outputs = network.graph.output.shape[0]
+    check_labels(list(counts), n_outputs if growth.is_automatic else table.count_columns(n_outputs))
+    if context is None or context.detector.is_papers_kind:
+        check_classes_are_new(list(counts), table.finished)
+        return Plan({label: label for label in counts}, trains=True)
+
+    homes = {label: known[label] for label in counts if label in known}
+    could_relearn = sum(counts[label] for label in homes) >= least_samples
+    joining, has_shifted = {label: outputs[0] for label, outputs in homes.items()}, False
+    if could_relearn or any(len(outputs) > 1 for outputs in homes.values()):
+        joining, has_shifted = context.match(data, table, homes)
+    new = [label for label in counts if label not in known]
+    taught = list(counts) if has_shifted and could_relearn else new
+    if sum(counts[label] for label in taught) >= least_samples:
+        # A head that cannot grow still has the records to answer with.
+        with suppress(UnsupportedModelError):
+            frozen = [label for label in taught if not _is_spare(network, label)]
+            own = {label: label for label in taught}
+            return Plan(joining | own | _added_outputs(network, growth, frozen), trains=True)
+    taken = [label for label in new if label in table.aliases]
+    return Plan(joining | {label: label for label in new} | _added_outputs(network, growth, taken), False)
+
+
+def _is_spare(network: AgedNetwork, output: int) -> bool:
+    return bool(network.ages[network.graph.output.labels[output]] == SPARE)
+
+
+def _added_outputs(network: AgedNetwork, growth: Growth, labels: list[int]) -> dict[int, int]:
+    first = network.graph.output.shape[0]
+    growth.grow_outputs(network, first + len(labels))
+    if network.graph.output.shape[0] < first + len(labels):
+        raise UnsupportedModelError("An IncrementalClassifier gains outputs only for new labels.")
+    return {label: first + index for index, label in enumerate(labels)}

@@ -1,0 +1,108 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import multivariate_t
+
+from avalanche_nice.nice.detectors import likelihood
+from avalanche_nice.nice.detectors.likelihood import Chain, Link
+from avalanche_nice.nice.detectors.packing import tensor_bytes
+from avalanche_nice.nice.detectors.records import Record, Records, pooled
+from avalanche_nice.nice.detectors.shared import Shared
+
+GENERATOR = torch.Generator()
+
+
+def recorded(*batches, share=20_000):
+    records = Records()
+    for batch in batches:
+        records.update(batch, share, GENERATOR.manual_seed(0))
+    return records
+
+
+def covariance_of(shared):
+    return shared.rows.T @ shared.rows + shared.rest.diag()
+
+
+@settings(max_examples=20)
+@given(sizes=st.lists(st.integers(3, 30), min_size=1, max_size=6))
+def test_samples_in_any_batches_give_their_count_mean_and_covariance(sizes):
+    x = torch.randn(sum(sizes), 6) @ torch.randn(6, 6) + 3
+    (record,), shared = recorded(*({7: part} for part in x.split(sizes))).restore()
+    assert record.count == len(x)
+    assert torch.allclose(record.mean, x.mean(0), atol=1e-3)
+    assert record.spread == pytest.approx(float(x.var(0).mean()), rel=1e-3)
+    # Each batch's leftover is scaled by the spread that was known then, so only one batch is exact.
+    found = record.spread * covariance_of(pooled([record], shared, 6))
+    assert (found - x.T.cov()).norm() < (1e-2 if len(sizes) == 1 else 0.5) * x.T.cov().norm()
+
+
+def test_hundreds_of_small_updates_do_not_wear_out_a_coarse_covariance():
+    mixing = torch.randn(40, 40) * 0.8 ** torch.arange(40)[:, None]
+    records = recorded(*({0: torch.randn(4, 40) @ mixing} for _ in range(300)), share=600)
+    (record,), shared = records.restore()
+    found, true = record.spread * covariance_of(pooled([record], shared, 40)), mixing.T @ mixing
+    assert (found - true).norm() < 0.2 * true.norm()
+
+
+@settings(max_examples=25)
+@given(
+    share=st.integers(60, 3000),
+    steps=st.lists(
+        st.dictionaries(st.integers(0, 5), st.integers(1, 40), min_size=1), min_size=1, max_size=5
+    ),
+)
+def test_any_stream_and_removal_keep_to_the_budget(share, steps):
+    records = Records()
+    for step in steps:
+        records.update({label: torch.randn(n, 30) for label, n in step.items()}, share, GENERATOR)
+        assert tensor_bytes(records.state_dict()) <= share * len(records.classes)
+    gone, *others = records.classes
+    kept = [records.classes[label] for label in others]
+    records.remove([gone], share * len(others))
+    assert list(records.classes.values()) == kept
+    assert tensor_bytes(records.state_dict()) <= max(share * len(others), tensor_bytes(kept))
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_the_record_of_a_lone_binary_input_is_not_that_input(copies):
+    others, x = torch.rand(3, 50, 400).round(), torch.rand(400).round()
+    records = recorded(dict(enumerate(others)), {3: x.expand(copies, -1)})
+    mean = Record.restore(records.classes[3]).mean
+    assert (mean - x).square().mean().sqrt() > 0.05
+
+
+def test_nothing_kept_of_a_pair_tells_its_samples_apart():
+    x, gap = torch.randn(100), torch.randn(100)
+    first, second = (recorded({0: torch.stack([x + each, x - each])}) for each in (gap, gap.flip(0)))
+    assert first.shared is None
+    (one,), (other,) = first.restore()[0], second.restore()[0]
+    assert torch.allclose(one.mean, other.mean, atol=1e-3) and not len(one.directions)
+
+
+@pytest.mark.parametrize("sharing", [0, 0.75, 1])
+def test_a_link_gives_the_log_densities_of_students_t(sharing):
+    # So many samples that no prior counts.
+    records = [
+        Record(1e9, spread, torch.randn(9), torch.randn(k, 9)) for spread, k in ((1, 3), (2, 0), (0.5, 2))
+    ]
+    shared, x = Shared(1e12, torch.randn(4, 9), torch.rand(9) + 0.5), torch.randn(6, 9)
+    shapes = [
+        each.spread * covariance_of(shared) + (1 - sharing) * each.directions.T @ each.directions
+        for each in records
+    ]
+    densities = [
+        multivariate_t(record.mean, shape, likelihood.TAILS).logpdf(x)
+        for record, shape in zip(records, shapes, strict=True)
+    ]
+    expected = torch.stack(list(map(torch.from_numpy, densities)), 1).float()
+    found = Link(records, shared, 0, sharing)(x)[0]
+    assert torch.allclose(found.log_softmax(1), expected.log_softmax(1), atol=1e-3)
+
+
+@given(widths=st.lists(st.integers(2, 6), min_size=1, max_size=6).map(sorted))
+def test_the_chains_probabilities_add_up_to_one(widths):
+    records = [Record(20, 1, torch.randn(width), torch.randn(1, width)) for width in widths]
+    shared = Shared(100, torch.randn(2, widths[-1]), torch.ones(widths[-1]))
+    scores, _ = Chain(records, shared, 0.1, 2, None)(torch.randn(5, widths[-1]))
+    assert torch.allclose(scores.exp().sum(1), torch.ones(5), atol=1e-5)
