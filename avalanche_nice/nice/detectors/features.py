@@ -20,8 +20,9 @@ _FEW_FEATURES = 32
 _LEAST_BACKBONE_CHANNELS = 16
 # Fully connected units and later episodes' neurons fit their own samples too well to be read with fewer.
 SAMPLES_PER_FEATURE = 4
-# Later episodes may add this many features for each one of episode 1.
+# Later episodes may add this many features for each one of episode 1, while a feature has so many bytes.
 LATER_FEATURES = 0.5
+LATER_BYTES = 12
 
 
 @dataclass(eq=False)
@@ -97,7 +98,7 @@ def choose_views(layers: Sequence[Layer], bytes_per_class: int, n_samples: int) 
     """
     affordable = max(bytes_per_class // 2, 2)
     # A small budget still leaves room for about nine directions, unless too few features would remain.
-    wanted = min(round(7 * math.sqrt(bytes_per_class)), bytes_per_class // 8, MOST_FEATURES)
+    wanted = min(round(12 * math.sqrt(bytes_per_class)), bytes_per_class // 8, MOST_FEATURES)
     wanted = min(max(wanted, _FEW_FEATURES), affordable)
     usable = [layer for layer in layers if layer.role != "output" and (layer.episodes <= 1).any()]
     maps = _stage_ends([layer for layer in usable if len(layer.shape) > 1], wanted >= _MANY_FEATURES)
