@@ -28,7 +28,7 @@ class XDER(ReplayStrategy):
     to `gamma` times it. `contrastive_weight` weighs the preparation of future outputs on `n_views` results of
     `views`, a function from a batch to a batch; 0 skips that costly pass. `margin_weight` weighs the margins.
     `past_margin` adds Mammoth's optional margin of new classes over old ones. `balance_weight` weighs a term
-    that the published method lacks, and without which it hardly ever predicts the newest episode: the loss
+    that the published method lacks, and without which it seldom predicts the newest episode: the loss
     over all classes seen, each counting alike.
     `future_blocks` lists the classes of the episodes; by default they take the present one's size.
     """
