@@ -2,12 +2,14 @@
 
 import io
 import json
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from commands import results, run, saved_run
+from PIL import Image
 
 from avalanche_nice.strategies.checkpoint import read_extra
 
@@ -72,6 +74,17 @@ def test_a_test_file_may_lack_a_class(train):
         FILES / "birds-all.csv", f"data.test={FILES / 'birds-without-tit.csv'}", "epochs=5"
     )
     assert results("out")["accuracy"].notna().all()
+
+
+def test_a_test_folder_may_lack_a_class(train):
+    for split, names in (("train", "abcd"), ("test", "acd")):
+        for name, index in product(names, range(8)):
+            pixels = np.full((4, 4), index + 8 * (split == "test"), np.uint8)
+            pixels["abcd".index(name)] = 255
+            Path("photos", split, name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(f"photos/{split}/{name}/{index}.png")
+    assert "a 8+8, b 8+0, c 8+8, d 8+8" in train("photos", "batch_size=4", method="joint")
+    assert results("out")["accuracy"].item() == 100
 
 
 def test_later_files_follow_the_training_file_only_where_they_are_unclear(train, output):
