@@ -48,7 +48,8 @@ def list_folder(root: Path, expected: Collection[str], is_later: bool) -> tuple[
 
 def image_files(root: Path, skipped: list[Path] | None = None) -> list[Path]:
     """All images under `root`, each folder once however it is linked. The rest goes to `skipped`."""
-    files, skipped = [], [] if skipped is None else skipped
+    files: list[Path] = []
+    skipped = [] if skipped is None else skipped
     real_root = root.resolve()
     entered = {real_root, *real_root.parents}
 

@@ -1,7 +1,7 @@
 """What a model expects of raw inputs, in plain values that a saved run carries, and its checks."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class InputFormat:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "InputFormat":
         """The reverse of `dataclasses.asdict`."""
-        return cls(**values | {"conventions": Conventions(**values["conventions"])})
+        return replace(cls(**values), conventions=Conventions(**values["conventions"]))
 
     @property
     def sample_bytes(self) -> int:
@@ -82,7 +82,7 @@ def _are_pixels(examples: Examples) -> bool:
         return False
     (low, high), spans = _range(examples), np.ptp(examples.extremes, axis=0)
     reaches_both_ends = any(0 <= low <= 0.1 * top and 0.8 * top <= high <= top for top in _TOPS)
-    return reaches_both_ends and np.count_nonzero(spans >= high / 2) >= max(3, len(spans) / 4)
+    return reaches_both_ends and int(np.count_nonzero(spans >= high / 2)) >= max(3, len(spans) / 4)
 
 
 def _is_another_scale(trained: tuple[float, float], found: tuple[float, float], is_flat: bool) -> bool:

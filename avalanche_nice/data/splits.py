@@ -105,7 +105,8 @@ def episodes_in_fixed_order(labels: Iterable[str], settings: DataSettings) -> li
     by_key = {class_key(name): name for name in names}
     episodes, unlisted = [], set(names)
     for classes in settings.episodes:
-        episodes.append([by_key.get(class_key(name), name) for name in label_names(classes)])
+        given: list[str] = label_names(classes).tolist()
+        episodes.append([by_key.get(class_key(name), name) for name in given])
         for name in episodes[-1]:
             if name not in unlisted:
                 problem = "is listed twice" if name in names else f"is not among {listed(names, 30)}"

@@ -25,6 +25,7 @@ from avalanche_nice.training.samples import Samples
 class Guarded(CachedBatches):
     """Mix into a `SupervisedTemplate`, ahead of it, to stop what would train to a wrong result."""
 
+    experience: Any
     _after_non_finite = "Check the inputs for NaNs, or lower the learning rate."
 
     def __init__(

@@ -2,15 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from avalanche.training.templates import SupervisedTemplate
-
 from avalanche_nice.strategies.datasets import bulk_reader, samples_of
 from avalanche_nice.training.batches import Batches, drops_last_sample, dtype_of
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
 # The mixin relies on the template's names, and leaves the choice of template to the strategy.
 if TYPE_CHECKING:
-    _Template = SupervisedTemplate
+    from avalanche.training.templates import SupervisedTemplate as _Template
 else:
     _Template = object
 

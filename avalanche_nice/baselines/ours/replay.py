@@ -107,7 +107,7 @@ class ReplayStrategy(Strategy):
 
     def _end_episode(self) -> None:
         self._raw = None
-        vars(self).pop("_unaugmented", None)
+        self.__dict__.pop("_unaugmented", None)
         self._draws: dict[int, tuple[int, Iterator[Tensor]]] = {}
 
     def _draw(self, size: int | None = None) -> Tensor:

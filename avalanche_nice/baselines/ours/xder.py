@@ -121,10 +121,11 @@ class XDER(ReplayStrategy):
         """The criterion as if the model had only these columns, which include every label."""
         places = (labels.view(-1, 1) == columns).byte().argmax(1)
         block = outputs.index_select(1, columns), places
-        class_weights = getattr(criterion_of(self), "weight", None)
+        criterion: Any = criterion_of(self)
+        class_weights = getattr(criterion, "weight", None)
         if isinstance(class_weights, Tensor) and class_weights.shape == outputs.shape[1:]:
-            return functional_call(criterion_of(self), {"weight": class_weights[columns]}, block)
-        return criterion_of(self)(*block)
+            return functional_call(criterion, {"weight": class_weights[columns]}, block)
+        return criterion(*block)
 
     def _contrasted_views(self) -> tuple[Tensor, Tensor]:
         assert self.samples is not None

@@ -36,7 +36,7 @@ def _torchvision(name: str, **keywords: Any) -> Callable[[DataSettings, int], So
             images = np.asarray(dataset.data)
             images = images[:, None] if images.ndim == 3 else np.moveaxis(images, -1, 1).copy()
             parts.append(_examples(images, dataset.targets))
-        return Source(*parts)
+        return Source(parts[0], parts[1])
 
     return read
 
@@ -47,7 +47,7 @@ def _emnist_letters(settings: DataSettings, seed: int) -> Source:
     upright = [
         _examples(part.inputs.swapaxes(2, 3).copy(), part.labels.astype(int) - 1) for part in stored.parts
     ]
-    return Source(*upright)
+    return Source(upright[0], upright[1])
 
 
 def _tiny_imagenet(settings: DataSettings, seed: int) -> Source:
@@ -65,7 +65,7 @@ def _tiny_imagenet(settings: DataSettings, seed: int) -> Source:
     for listing in (train, test):
         images = read_images([file for file, _ in listing], (3, 64, 64), settings.memory_limit)
         parts.append(_examples(images, [order[wnid] for _, wnid in listing]))
-    return Source(*parts)
+    return Source(parts[0], parts[1])
 
 
 def _patches(settings: DataSettings, seed: int) -> Source:

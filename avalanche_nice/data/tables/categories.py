@@ -23,7 +23,7 @@ def categories_of(parts: Sequence[Examples], classes: Sequence[str]) -> Columns:
     for part in parts:
         if any((part.columns or {}).values()):
             in_classes = pd.Series(part.labels).isin(classes).to_numpy()
-            is_used = part.inputs.any(axis=0, where=in_classes[:, None])
+            is_used = np.asarray(part.inputs.any(axis=0, where=in_classes[:, None]))
             found |= {each for each, used in zip(_inputs(part.columns or {}), is_used, strict=True) if used}
     return {
         name: categories and sorted(category for column, category in found if column == name and category)
