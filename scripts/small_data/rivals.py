@@ -34,12 +34,13 @@ def ranpac(x: Tensor, y: Tensor, queries: Tensor) -> dict[object, Tensor]:
     """RanPAC's head (McDonnell et al., 2023): ridge regression on rectified random projections."""
     projection = torch.randn(x.shape[1], RANPAC_COLUMNS)
     seen, asked = (x @ projection).relu(), (queries @ projection).relu()
-    gram, sums = seen.T @ seen, seen.T @ nn.functional.one_hot(y).float()
-    unit = 10 ** gram.diagonal().mean().log10().round()
-    return {
-        ridge: (asked @ torch.linalg.solve(gram + ridge * unit * torch.eye(len(gram)), sums)).argmax(1)
-        for ridge in (0.1, 1, 10, 100)
-    }
+    targets, unit = nn.functional.one_hot(y).float(), 10 ** seen.square().sum(0).mean().log10().round()
+    # The same solution from the smaller of the two Gram matrices.
+    is_dual = len(seen) < RANPAC_COLUMNS
+    gram, sums = (seen @ seen.T, targets) if is_dual else (seen.T @ seen, seen.T @ targets)
+    asked = asked @ seen.T if is_dual else asked
+    factors = {ridge: gram + ridge * unit * torch.eye(len(gram)) for ridge in (0.1, 1, 10, 100)}
+    return {ridge: (asked @ torch.linalg.solve(each, sums)).argmax(1) for ridge, each in factors.items()}
 
 
 def _scalings(x: Tensor, queries: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

@@ -45,13 +45,15 @@ def draw(pool: Part, cell: str, seed: int) -> tuple[Part, list[Tensor]] | None:
     return (x[rows], y[rows]), list(order.split(max(math.ceil(len(order) / 10), 2)))
 
 
-def nice_scores(train: Part, episodes: list[Tensor], scored: Part, seed: int) -> dict[str, float]:
+def nice_scores(
+    train: Part, episodes: list[Tensor], scored: Part, seed: int, **options: int
+) -> dict[str, float]:
     """The unknown classes are those of the stream's second half, before they are learned."""
     (x, y), (queries, answers) = train, scored
     torch.manual_seed(seed)
     scale = x[torch.isin(y, episodes[0])].square().mean().sqrt()
     model = MLP(x.shape[1:], int(y.max()) + 1, hidden=[512])
-    learner, optimizer = Learner(model, Context()), torch.optim.Adam(model.parameters())
+    learner, optimizer = Learner(model, Context(), **options), torch.optim.Adam(model.parameters())
     scores = {}
     for number, classes in enumerate(episodes, 1):
         is_own = torch.isin(y, classes)

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from avalanche_nice.nice.detectors import calibration, features
 from avalanche_nice.nice.detectors.base import ByEpisode, DecisionRule, Episode
 from avalanche_nice.nice.detectors.calibration import Belief
-from avalanche_nice.nice.detectors.features import LATER_BYTES, LATER_FEATURES, SAMPLES_PER_FEATURE, Features, View
+from avalanche_nice.nice.detectors.features import (
+    LATER_BYTES,
+    LATER_FEATURES,
+    SAMPLES_PER_FEATURE,
+    Features,
+    View,
+)
 from avalanche_nice.nice.detectors.likelihood import Chain, tempered
 from avalanche_nice.nice.detectors.migration import from_format_1
 from avalanche_nice.nice.detectors.packing import tensor_bytes
@@ -145,7 +151,9 @@ class GaussianDetector(DecisionRule):
         if not reads_neurons or self.first_episode_only:
             return []
         first = [view for view in views if view is next(each for each in views if each.layer == view.layer)]
-        most = min((1 + LATER_FEATURES) * sum(view.width for view in first), episode.bytes_per_class / LATER_BYTES)
+        most = min(
+            (1 + LATER_FEATURES) * sum(view.width for view in first), episode.bytes_per_class / LATER_BYTES
+        )
         room = min(int(most) - sum(view.width for view in views), len(episode.labels) // SAMPLES_PER_FEATURE)
         return features.later_views(first, episode.layers, episode.number, room)
 
