@@ -88,7 +88,7 @@ class Strategy(Guarded, SupervisedTemplate):
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         checks.check_model(self.model)
-        with self._lock:
+        with self._turn:
             try:
                 return super().train(experiences, eval_streams, **kwargs)
             except BaseException:
@@ -96,7 +96,7 @@ class Strategy(Guarded, SupervisedTemplate):
                 raise
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
-        with self._lock:
+        with self._turn:
             return super().eval(exp_list, **kwargs)
 
     def forward(self) -> Tensor:
@@ -122,7 +122,7 @@ class Strategy(Guarded, SupervisedTemplate):
         return ()
 
     @property
-    def _lock(self) -> threading.RLock:
+    def _turn(self) -> threading.RLock:
         return _locks.setdefault(self, threading.RLock())
 
     def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
@@ -134,7 +134,7 @@ class Strategy(Guarded, SupervisedTemplate):
             )
         if not checks.all_finite([x]):
             raise checks.NonFiniteError("The input holds a NaN or an infinity.")
-        with self._lock, checks.without_autocast(), checks.evaluating(self.model):
+        with self._turn, checks.without_autocast(), checks.evaluating(self.model):
             if not any(self.episode_classes):
                 raise ValueError(
                     f"{type(self).__name__} has not learned anything yet; train on an experience first."

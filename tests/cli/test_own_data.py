@@ -124,6 +124,14 @@ def test_predict_and_learn_refuse_pixels_on_another_scale(train, output):
         assert "from 0 to 255, and the training inputs are float64 from 0 to 1" in error
 
 
+def test_classes_far_outside_the_first_ones_range_are_learned_later(train, output):
+    train(FILES / "birds-small.csv")
+    output("learn", saved_run("out", "nice"), FILES / "birds-big.csv", "--out", "all.pt")
+    true = pd.read_csv(FILES / "birds-all.csv").iloc[:, -1]
+    found = answers(output("predict all.pt", FILES / "birds-all.csv"))["label"]
+    assert true.nunique() == 6 and (found == true).groupby(true).mean().min() >= 0.9
+
+
 def test_a_saved_run_of_format_1_predicts_and_learns(output):
     # It was trained on semicolons, decimal commas and cp1252, with these weights and wings as class means.
     saved = TESTS / "stored" / "format-1" / "saved-run"

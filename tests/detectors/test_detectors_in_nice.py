@@ -129,6 +129,33 @@ def test_bad_detector_is_refused_at_once(detector, options, message):
         make_detector(detector, options)
 
 
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        ({"detector": "logistic"}, {"detector": "forest"}),
+        ({"detector": "logistic"}, {"detector": "logistic", "detector_options": {"C": 9}}),
+        ({}, {"detector_options": {"sharing": 0.1}}),
+    ],
+)
+def test_a_checkpoint_is_refused_by_a_detector_that_would_answer_otherwise(saved, other, tmp_path):
+    strategy = nice_for(mlp(), **saved)
+    strategy.train(blob_benchmark().train_stream[:2])
+    save_checkpoint(strategy, tmp_path / "nice.pt")
+    with pytest.raises(ValueError, match="pass the detector and detector_options that it was trained with"):
+        load_checkpoint(nice_for(mlp(), **other), tmp_path / "nice.pt")
+
+
+def test_a_changed_sharing_takes_effect_at_once():
+    benchmark = blob_benchmark(noise=2)
+    changed, x = nice_for(mlp()), tensors_of(*benchmark.test_stream)[0]
+    changed.train(benchmark.train_stream)
+    before = changed.predict_proba(x)
+    changed.context.detector.sharing = 0
+    assert (changed.predict_proba(x) - before).abs().max() > 0.01
+    changed.context.detector.sharing = None
+    assert torch.equal(changed.predict_proba(x), before)
+
+
 def test_double_precision_model_is_scored():
     benchmark, strategy = blob_benchmark(), nice_with("gaussian", mlp().double())
     strategy.train(benchmark.train_stream)

@@ -162,7 +162,7 @@ def test_forgetting_is_refused_whole_where_it_cannot_work():
         strategy.forget([0, 4])
     with pytest.raises(ValueError, match="cannot forget a class; the gaussian detector can"):
         published.forget([0])
-    with pytest.raises(ValueError, match="cannot learn a class twice. NICE with its default detector can"):
+    with pytest.raises(ValueError, match=r"cannot learn a class twice\. NICE with its default detector can"):
         teach(published, [1, 2])
     assert strategy.episode_classes == published.episode_classes == [[0, 1]]
     strategy.forget([0, 1])

@@ -34,6 +34,8 @@ def is_ours(hook: object) -> bool:
 class KeptStatistics:
     """A copy of the statistics between episodes, when no hook stops a call in train mode from moving them."""
 
+    _calls: object
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._keep()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class NICE(Strategy):
     """
 
     train_epochs: int
+    _extra_epochs = 0
 
     def __init__(
         self,
@@ -165,7 +167,7 @@ class NICE(Strategy):
 
     def forget(self, labels: Iterable[int]) -> None:
         """Delete these classes' records. They are never answered again, unless they are learned anew."""
-        with self._lock:
+        with self._turn:
             self.learner.forget(labels)
 
     def widen(self, extra: dict[str, int]) -> None:
@@ -220,13 +222,15 @@ class NICE(Strategy):
                 learner.write_back()
             self._after_training_iteration(**kwargs)
 
-    def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
-        chosen: int = self.train_epochs
-        self.train_epochs = enough_epochs(chosen, len(self.dataloader), self.least_steps)
-        try:
-            super()._train_exp(experience, eval_streams, **kwargs)
-        finally:
-            self.train_epochs = chosen
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        super()._before_training_exp(**kwargs)
+        # A plugin's loader need not know its length.
+        steps = length_hint(self.dataloader) or self.least_steps
+        epochs = enough_epochs(self.train_epochs, steps, self.least_steps)
+        self._extra_epochs, self.train_epochs = epochs - self.train_epochs, epochs
+
+    def _drop_extra_epochs(self) -> None:
+        self.train_epochs, self._extra_epochs = self.train_epochs - self._extra_epochs, 0
 
     def _open_episode(self, classes: list[int]) -> None:
         """The learner has done so already."""
@@ -235,6 +239,7 @@ class NICE(Strategy):
         return len(self.learner.classes.finished)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
+        self._drop_extra_epochs()
         # First, so that every plugin meets a finished episode.
         if self.learner.phases is not None:
             self.learner.end_episode(self.mb_output)
@@ -245,5 +250,6 @@ class NICE(Strategy):
         return self.model, self.aging, self.context
 
     def _undo_episode(self) -> None:
+        self._drop_extra_epochs()
         self.learner.undo_episode()
         super()._undo_episode()
