@@ -12,6 +12,11 @@ from avalanche_nice.nice.detectors.shared import Shared
 
 _SAMPLES_PER_LOADING = 8
 _LOGIT_WEIGHT = 0.25
+# There are no samples to set the temperature with, and wide records were found to act like this many.
+_INDEPENDENT_FEATURES = 200
+# Format 1 took the loadings on trust. With these two, its files answer as well as they did.
+_SAMPLES_PER_FEATURE = 50
+_RESIDUAL_SHARE = 0.25
 
 
 def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -22,12 +27,14 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     if old:
         moments = records.moments
         rests = torch.tensor([float(stored["residual"]) for stored in old.values()]) / usable_spreads(moments)
-        shared = Shared(float((moments[:, 0] - 1).sum()), torch.zeros(0, width), rests.mean().expand(width))
+        has_loadings = any(len(stored["loadings"]["levels"]) for stored in old.values())
+        count = max(float((moments[:, 0] - 1).sum()), _SAMPLES_PER_FEATURE * width * has_loadings)
+        shared = Shared(count, torch.zeros(0, width), _RESIDUAL_SHARE * rests.mean().expand(width))
         records.shared = shared.store(width + 8, torch.Generator())
     return {
         "views": [state["layers"]] if old else [],
         "records": records.state_dict(),
-        "belief": Belief.first(width).table,
+        "belief": Belief.first(min(width, _INDEPENDENT_FEATURES)).table,
         "logit_weights": torch.full((len(state["episodes"]),), _LOGIT_WEIGHT, dtype=torch.bfloat16),
     }
 
