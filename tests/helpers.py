@@ -85,7 +85,9 @@ def nice_for(model, optimizer=None, **options):
 
 def logits_of(model, x):
     with torch.no_grad():
-        return model.eval()(x.to(next(model.parameters())))
+        weight = next(model.parameters())
+        output = model.eval()(x.to(weight if x.is_floating_point() else weight.device))
+    return getattr(output, "logits", output)
 
 
 def train_checking_old_logits(strategy, benchmark):

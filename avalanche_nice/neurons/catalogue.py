@@ -24,6 +24,16 @@ class UnsupportedModelError(ValueError):
     """The model holds something through which a later episode could change an earlier one."""
 
 
+class UntraceableError(UnsupportedModelError):
+    """torch.fx cannot follow the model as far as its logits."""
+
+
+NEEDS_HEAD = (
+    "What cannot be split into neurons learns in episode 1 only, so the logits must come from a trainable "
+    "nn.Linear behind it, with no softmax after that. With peft, name that layer in modules_to_save."
+)
+
+
 # A module, function and method of one operation share a name here: MaxPool2d and max_pool2d are "maxpool".
 _NAMES = {
     Kind.ACTIVATION: "relu relu6 leakyrelu elu selu celu gelu silu mish sigmoid tanh hardtanh hardswish "
@@ -67,7 +77,19 @@ def raw_name(node: fx.Node) -> str:
 
 
 def short_name(node: fx.Node) -> str:
-    return re.sub(r"[123]d|_", "", raw_name(node).lower())
+    return _shortened(raw_name(node))
+
+
+def is_activation(function_name: str) -> bool:
+    return _KINDS.get(_shortened(function_name)) is Kind.ACTIVATION
+
+
+def weights_of(node: fx.Node) -> list[Any]:
+    """The trainable parameters that the node itself runs or fetches."""
+    module = module_of(node)
+    found = [getattr(node.graph.owning_module, str(node.target))] if node.op == "get_attr" else []
+    found += module.parameters() if module is not None else ()
+    return [weight for weight in found if getattr(weight, "requires_grad", False)]
 
 
 def is_known_layer(module: nn.Module | None) -> bool:
@@ -106,9 +128,13 @@ def refusal(node: fx.Node, reason: str) -> UnsupportedModelError:
     elif node.op == "get_attr":
         place = f"the parameter '{path_of(node)}'"
     else:
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        place = f"{raw_name(node)}() in " + (f"'{stack[-1][0]}'" if stack else "the model's forward")
+        owner = node.meta.get("owner")
+        place = f"{raw_name(node)}() in " + (f"'{owner}'" if owner else "the model's forward")
     return UnsupportedModelError(f"NICE cannot train {place}: {reason}")
+
+
+def _shortened(name: str) -> str:
+    return re.sub(r"[123]d|_", "", name.lower())
 
 
 def _full_name(kind: type) -> str:

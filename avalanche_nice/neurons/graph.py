@@ -10,7 +10,15 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, fx, nn
 
-from avalanche_nice.neurons.catalogue import Kind, module_of, refusal, short_name
+from avalanche_nice.neurons.catalogue import (
+    NEEDS_HEAD,
+    Kind,
+    UnsupportedModelError,
+    UntraceableError,
+    module_of,
+    refusal,
+    short_name,
+)
 from avalanche_nice.neurons.labelling import Labeller
 from avalanche_nice.neurons.operations import (
     Channelwise,
@@ -21,11 +29,11 @@ from avalanche_nice.neurons.operations import (
     Weighted,
 )
 from avalanche_nice.neurons.parts import INPUT, Operation
-from avalanche_nice.neurons.tracing import trace
+from avalanche_nice.neurons.tracing import trace, with_sources
 from avalanche_nice.training.checks import evaluating
 from avalanche_nice.training.randomness import preserved_randomness
 
-OUTPUT = "output"
+FRONT, OUTPUT = "front", "output"
 _PROBE_BATCH = 3
 
 Role = Literal["input", "hidden", "output"]
@@ -45,14 +53,16 @@ class NeuronGraph:
     """The analysis of one model for one input shape.
 
     A vector over neurons has one more entry at its end, which the label INPUT (-1) indexes.
+    The *front* computes what the neurons read. It holds what the user has frozen, and the smallest part
+    that cannot be split into neurons, whose trainable parameters are `front_weights`.
+    `cut` is traced in place of the model; see `watching.cuts_of`.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
-        traced, learning = trace(model)
-        labeller = Labeller(traced, learning)
+    def __init__(self, model: nn.Module, example: Tensor, cut: nn.Sequential | None = None) -> None:
+        names = {module: name for name, module in model.named_modules()}
+        traced, opaque = trace(model, names) if cut is None else trace(cut, names | {cut[0]: FRONT})
         with evaluating(model), preserved_randomness():
-            labeller.run(example[:1].repeat_interleave(_PROBE_BATCH, 0))
-        self.output = labeller.logits
+            labeller, self.output = _labelled(traced, opaque, example)
         self.operations = upstream(labeller.operations, [self.output])
         self.n_neurons, merged = _components(labeller.n_labels, labeller.ties)
         merged = torch.cat([merged, torch.tensor([INPUT])])
@@ -64,7 +74,18 @@ class NeuronGraph:
         self.weighted = [each for each in self.operations if isinstance(each, Weighted)]
         self.creators = [each for each in self.parametric if len(each.created)]
         self.front = _front(traced, [inlet.node for inlet in self.inlets])
-        self.front_modules = [module for node in self.front.graph.nodes if (module := module_of(node))]
+        self.front_modules = _modules_run_by(self.front.graph.nodes)
+        self.front_weights: list[Tensor] = []
+        self.has_opaque_front = bool(opaque)
+        if opaque:
+            # Opaque code may run any module or weight that the neurons do not.
+            behind = {module for node in labeller.learning for module in node.meta["inside"]}
+            behind.update(_modules_run_by(labeller.learning), [model] if cut is None else [])
+            self.front_modules = [module for module in model.modules() if module not in behind]
+            own = {weight for each in self.parametric for weight in each.module.parameters()}
+            self.front_weights = [
+                each for each in model.parameters() if each.requires_grad and each not in own
+            ]
         self._check_outputs()
         self.recordings = _by_name(list(self._recordings()))
 
@@ -136,6 +157,28 @@ def upstream(operations: list[Operation], roots: list[Operation]) -> list[Operat
     return found[::-1]
 
 
+def _labelled(traced: fx.GraphModule, opaque: set[fx.Node], example: Tensor) -> tuple[Labeller, Operation]:
+    """Label again and again, until `opaque` has taken in all that cannot be split; and the logits."""
+    while True:
+        labeller = Labeller(traced, opaque)
+        try:
+            labeller.run(example[:1].repeat_interleave(_PROBE_BATCH, 0))
+        except (UnsupportedModelError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise UntraceableError(f"torch.fx has not followed the model's code: {error}") from error
+        if labeller.logits is None and labeller.refusals:
+            raise UnsupportedModelError(f"{labeller.refusals[-1]} {NEEDS_HEAD}")
+        if labeller.logits is None:
+            raise UntraceableError(f"No trainable layer gives the model's logits. {NEEDS_HEAD}")
+        if not labeller.refusals:
+            return labeller, labeller.logits
+
+
+def _modules_run_by(nodes: Iterable[fx.Node]) -> list[nn.Module]:
+    return [inner for node in nodes if (module := module_of(node)) is not None for inner in module.modules()]
+
+
 def _by_name(recordings: list[Recording]) -> dict[str, Recording]:
     """A layer may be named like the input or the output; the earlier of the two gets its role added."""
     named: dict[str, Recording] = {}
@@ -179,11 +222,7 @@ def _components(count: int, pairs: list[Tensor]) -> tuple[int, Tensor]:
 
 def _front(traced: fx.GraphModule, results: list[fx.Node]) -> fx.GraphModule:
     """The part of the model that computes `results`. It shares its modules with the model."""
-    wanted = set(results)
-    for node in reversed(traced.graph.nodes):
-        if node in wanted:
-            wanted.update(node.all_input_nodes)
-    graph = fx.Graph()
+    wanted, graph = with_sources(results), fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in traced.graph.nodes:
         if node in wanted:

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from avalanche_nice.neurons.catalogue import BATCH_NORMS, Kind, kind_of, module_of, refusal, short_name
+from avalanche_nice.neurons.catalogue import (
+    BATCH_NORMS,
+    Kind,
+    UnsupportedModelError,
+    kind_of,
+    module_of,
+    path_of,
+    refusal,
+    short_name,
+    weights_of,
+)
 from avalanche_nice.neurons.operations import (
     OPERAND,
     Channelwise,
@@ -20,9 +30,9 @@ from avalanche_nice.neurons.operations import (
     Weighted,
 )
 from avalanche_nice.neurons.parts import INPUT, Operation
-from avalanche_nice.neurons.tracing import FREEZE_ADVICE
+from avalanche_nice.neurons.tracing import is_learning, learning_nodes, with_sources
 
-_LEAK = f"it would let new neurons change old ones. {FREEZE_ADVICE}"
+_LEAK = "it would let new neurons change old ones."
 _ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "truediv": torch.div, "div": torch.div}
 
 
@@ -36,36 +46,54 @@ class _Moved:
 
 
 class Labeller(fx.Interpreter):
-    """Runs one batch through the graph. Labels that `ties` pairs up are still to be merged."""
+    """Runs one batch through the graph. Labels that `ties` pairs up are still to be merged.
 
-    def __init__(self, traced: fx.GraphModule, learning: set[fx.Node]) -> None:
+    What cannot be split into neurons joins `opaque`, with all that feeds it, and leaves its reason in
+    `refusals`. The labels of such a run are void.
+    """
+
+    def __init__(self, traced: fx.GraphModule, opaque: set[fx.Node]) -> None:
         super().__init__(traced)
         self.extra_traceback = False
-        self.learning = learning
+        self.opaque = opaque
+        self.learning = learning_nodes(traced, opaque)
+        self.refusals: list[UnsupportedModelError] = []
         self.operations: list[Operation] = []
         self.ties: list[Tensor] = []
         self.n_labels = 0
-        self.logits: Operation
+        self.logits: Operation | None = None
         self._results: dict[fx.Node, Operation | _Moved] = {}
         self._constants: set[fx.Node] = set()
-        self._used_modules: set[int] = set()
+        self._trained_constants: set[fx.Node] = set()  # Computed from weights and not from the input.
+        self._used_modules = {id(weight) for node in opaque for weight in weights_of(node)}
 
     def run_node(self, n: fx.Node) -> Any:
         value = super().run_node(n)
         if n.op == "placeholder":
             self.batch_size = len(value)
         elif n.op == "output":
-            if not isinstance(n.args[0], fx.Node) or n.args[0] not in self.learning:
-                raise refusal(n, "the model must return one tensor of logits from a trainable layer.")
-            self.logits = self._operand(n.args[0], n)
-        elif n in self.learning:
-            self._label(n, value)
-        elif all(source in self._constants for source in n.all_input_nodes):
-            self._constants.add(n)
+            if isinstance(n.args[0], fx.Node) and n.args[0] in self.learning:
+                self.logits = self._operand(n.args[0], n)
+        elif n in self.learning and is_learning(n, self.learning):
+            try:
+                self._label(n, value)
+            except UnsupportedModelError as error:
+                self.refusals.append(error)
+                self.learning -= with_sources([n], self.opaque)
+                self._results = {node: each for node, each in self._results.items() if node in self.learning}
+        else:
+            self.learning.discard(n)
+        if n.op != "placeholder" and n not in self.learning:
+            sources = set(n.all_input_nodes) - self._constants
+            if sources <= self._trained_constants:
+                (self._trained_constants if sources or weights_of(n) else self._constants).add(n)
         return value
 
     def _label(self, node: fx.Node, value: Any) -> None:
         kind = kind_of(node)
+        for source in node.all_input_nodes:
+            if source in self._trained_constants:
+                raise refusal(node, f"it reads '{path_of(source)}', which all episodes would share.")
         is_fed = node.op == "get_attr" or any(source in self._results for source in node.all_input_nodes)
         if not _holds_tensors(value) and (kind is Kind.SHAPE or not is_fed):
             return
@@ -127,10 +155,10 @@ class Labeller(fx.Interpreter):
             raise refusal(
                 node,
                 "it is frozen but comes after a trainable layer, whose new neurons it would pass on to "
-                "old ones. Freeze everything before it, or unfreeze it.",
+                "old ones.",
             )
         if len(source.shape) != module.weight.ndim - 1:
-            raise refusal(node, f"it must read channels on axis 1; flatten or pool first. {FREEZE_ADVICE}")
+            raise refusal(node, "it must read channels on axis 1; flatten or pool first.")
         labels, created = self._new_labels(shape[0]), torch.arange(shape[0])
         return Weighted(
             node=node, shape=shape, labels=labels, inputs=[source], module=module, created=created
@@ -266,9 +294,7 @@ class Labeller(fx.Interpreter):
         owners = (elements // math.prod(base.shape[1:])).reshape(shape[0], -1)
         starts = size * torch.arange(self.batch_size).view(-1, *[1] * len(shape))
         if not torch.equal(numbers, elements + starts) or (owners != owners[:, :1]).any():
-            raise refusal(
-                reader, f"its input no longer has one neuron for each index of axis 1. {FREEZE_ADVICE}"
-            )
+            raise refusal(reader, "its input no longer has one neuron for each index of axis 1.")
         is_reshape = not moved.is_selection and torch.equal(elements.flatten(), torch.arange(size))
         if is_reshape and shape == base.shape:
             return base

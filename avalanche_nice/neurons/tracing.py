@@ -1,7 +1,8 @@
-"""Tracing a user's model with torch.fx, and telling its frozen front from the part that learns."""
+"""Tracing a user's model with torch.fx, and telling its front from the part that has neurons."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -11,68 +12,123 @@ from torch import fx, nn
 from avalanche_nice.neurons.catalogue import (
     BATCH_NORMS,
     Kind,
-    UnsupportedModelError,
+    UntraceableError,
     is_in_place,
     is_incremental_head,
     is_known_layer,
     kind_of,
     module_of,
     path_of,
-    refusal,
+    weights_of,
 )
-from avalanche_nice.training.checks import check_not_compiled, evaluating
+from avalanche_nice.training.checks import evaluating
 from avalanche_nice.training.frozen import is_frozen
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 
-FREEZE_ADVICE = "Freeze it and everything before it with requires_grad_(False), or replace it."
+
+class Opaque(nn.Module):
+    """Tracing never looks inside a module of this kind."""
 
 
-def trace(model: nn.Module) -> tuple[fx.GraphModule, set[fx.Node]]:
-    """The model's eval-mode graph, and its nodes that come at or after something trainable.
+def trace(model: nn.Module, names: dict[nn.Module, str]) -> tuple[fx.GraphModule, set[fx.Node]]:
+    """The model's eval-mode graph, and its opaque nodes: what cannot be traced, and all that feeds it.
 
-    A frozen module at the front stays one node, so it need not be traceable. Each node's
-    `meta["training"]` is its twin in the train-mode graph.
+    Such a module stays one node, as does a frozen module at the front. In each node's `meta`, "training"
+    is its twin in the train-mode graph and "inside" lists the modules that it runs in.
     """
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise UnsupportedModelError("The model has no trainable parameter; leave at least its head unfrozen.")
-    check_not_compiled(model)
     opened: set[nn.Module] = set()
+    hidden: set[nn.Module] = {module for module in model.children() if isinstance(module, Opaque)}
     while True:
-        traced = _trace_in_mode(model, opened, training=False)
-        learning = _learning_nodes(traced)
-        closed = {module for node in learning if (module := module_of(node)) is not None}
-        if not (late := {module for module in closed - opened if is_frozen(module)}):
-            break
-        opened |= late
-    _pair_with_training(traced, _trace_in_mode(model, opened, training=True))
-    return traced, learning
+        try:
+            traced = _trace_in_mode(model, _Tracer(opened, hidden, names), training=False)
+            opaque = with_sources(node for node in traced.graph.nodes if module_of(node) in hidden)
+            closed = {
+                each for node in learning_nodes(traced, opaque) if (each := module_of(node)) is not None
+            }
+            if late := {module for module in closed - opened if is_frozen(module)}:
+                opened |= late
+                continue
+            _pair_with_training(traced, _trace_in_mode(model, _Tracer(opened, hidden, names), training=True))
+            return traced, opaque
+        except _Lost as lost:
+            if not (suspects := [module for module in lost.inside if module not in hidden]):
+                raise UntraceableError(f"torch.fx cannot follow the model's forward: {lost}") from lost
+            hidden.add(suspects[-1])
+
+
+def is_traceable(module: nn.Module) -> bool:
+    """Whether torch.fx can follow all of it, and finds the same steps in both modes."""
+    whole = nn.Sequential(module)
+    try:
+        _pair_with_training(
+            *(_trace_in_mode(whole, _Tracer(set(), set(), {}), training=mode) for mode in (False, True))
+        )
+    except _Lost:
+        return False
+    return True
+
+
+def with_sources(nodes: Iterable[fx.Node], known: set[fx.Node] | None = None) -> set[fx.Node]:
+    """These nodes and all that they are computed from, added to `known`."""
+    found, waiting = set() if known is None else known, list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def learning_nodes(traced: fx.GraphModule, opaque: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that come at or after something trainable which is not opaque."""
+    learning: set[fx.Node] = set()
+    for node in traced.graph.nodes:
+        if node not in opaque and is_learning(node, learning):
+            learning.add(node)
+    return learning
+
+
+def is_learning(node: fx.Node, learning: set[fx.Node]) -> bool:
+    is_fed = any(source in learning for source in node.all_input_nodes)
+    return is_fed or _learns(node) or (kind_of(node) is Kind.DROPOUT and _feeds_learners(node))
 
 
 def attribute(root: nn.Module, path: Any) -> Any:
     return reduce(getattr, path.split("."), root)
 
 
+class _Lost(Exception):
+    def __init__(self, cause: object, inside: Iterable[nn.Module] = ()) -> None:
+        super().__init__(cause)
+        self.inside = list(inside)
+
+
 class _Tracer(fx.Tracer):
-    def __init__(self, opened: set[nn.Module]) -> None:
+    def __init__(self, opened: set[nn.Module], hidden: set[nn.Module], names: dict[nn.Module, str]) -> None:
         super().__init__()
-        self.opened = opened
-        self.failed_in: str | None = None
+        self.opened, self.hidden, self.names = opened, hidden, names
+        self.inside: list[nn.Module] = []  # After an error, where it happened.
+        self.under_no_grad: nn.Module | None = None
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        is_closed = is_frozen(m) and m not in self.opened
+        is_closed = m in self.hidden or (is_frozen(m) and m not in self.opened)
         return is_closed or is_known_layer(m) or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_incremental_head(m):
             # Its own masking of unseen classes is replaced by NICE's.
             return m.get_submodule("classifier")(args[0])
-        try:
-            if not torch.is_grad_enabled() and any(weight.requires_grad for weight in m.parameters()):
-                raise ValueError("it runs under no_grad, but its parameters are not frozen")
-            return super().call_module(m, forward, args, kwargs)
-        except Exception:
-            self.failed_in = self.failed_in or f"'{self.path_of_module(m)}' ({type(m).__name__})"
-            raise
+        if not torch.is_grad_enabled() and any(weight.requires_grad for weight in m.parameters()):
+            self.under_no_grad = m if self.under_no_grad is None else self.under_no_grad
+        self.inside.append(m)
+        result = super().call_module(m, forward, args, kwargs)
+        self.inside.pop()
+        return result
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["inside"] = list(self.inside)
+        node.meta["owner"] = self.names.get(self.inside[-1]) if self.inside else None
+        return node
 
 
 class _OneInput(nn.Module):
@@ -87,11 +143,8 @@ class _OneInput(nn.Module):
         return self.__call_model(x)
 
 
-def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) -> fx.GraphModule:
-    if not any(model.children()) or is_incremental_head(model):
-        raise UnsupportedModelError("The model is a single layer; wrap it in torch.nn.Sequential.")
-    tracer = _Tracer(opened)
-    with evaluating(model), preserved_randomness():
+def _trace_in_mode(model: nn.Module, tracer: _Tracer, *, training: bool) -> fx.GraphModule:
+    with evaluating(model), preserved_randomness(), _attributes_kept(model):
         for module in model.modules():
             module.training = training
         before, root = random_state(), _OneInput(model)
@@ -99,20 +152,31 @@ def _trace_in_mode(model: nn.Module, opened: set[nn.Module], *, training: bool) 
             with torch.enable_grad():
                 graph = tracer.trace(root)
         except Exception as error:
-            place = tracer.failed_in or "the model's forward"
-            raise UnsupportedModelError(
-                f"NICE cannot follow {place} with torch.fx ({error}). {FREEZE_ADVICE}"
-            ) from error
-        finally:
-            for module in model.modules():
-                module.training = False
+            raise _Lost(error, tracer.inside) from error
         if has_drawn_since(before):
-            raise UnsupportedModelError(
-                "The model's forward draws random numbers; move augmentation to the dataset's transform."
-            )
-    traced = fx.GraphModule(_rename_members(root, graph), graph)
+            raise _Lost("it draws random numbers")
+        members = _rename_members(root, graph)
+    if (module := tracer.under_no_grad) in tracer.names:
+        raise ValueError(
+            f"NICE cannot train '{tracer.names[module]}' ({type(module).__name__}): it runs under no_grad, "  # type: ignore[index]
+            "but its parameters are not frozen. Freeze it with requires_grad_(False)."
+        )
+    traced = fx.GraphModule(members, graph)
     _follow_in_place_results(traced.graph)
     return traced
+
+
+@contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """A forward that caches a result would keep torch.fx's stand-in for it."""
+    stores = [(each, dict(each)) for module in model.modules() for each in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for store, before in stores:
+            for name in store.keys() - before.keys():
+                del store[name]
+            store.update(before)
 
 
 def _rename_members(root: nn.Module, graph: fx.Graph) -> dict[str, Any]:
@@ -120,8 +184,8 @@ def _rename_members(root: nn.Module, graph: fx.Graph) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for node in graph.nodes:
         if node.op in ("call_module", "get_attr"):
-            name = f"member_{len(members)}"
-            members[name], node.meta["path"] = attribute(root, node.target), node.target
+            name, owner = f"member_{len(members)}", node.op == "call_module" and node.meta["owner"]
+            members[name], node.meta["path"] = attribute(root, node.target), owner or node.target
             node.target = node.name = name
     return members
 
@@ -134,33 +198,15 @@ def _follow_in_place_results(graph: fx.Graph) -> None:
                 user.replace_input_with(changed, node)
 
 
-def _learning_nodes(traced: fx.GraphModule) -> set[fx.Node]:
-    learning: set[fx.Node] = set()
-    for node in traced.graph.nodes:
-        is_fed = any(source in learning for source in node.all_input_nodes)
-        if (
-            is_fed
-            or _learns(traced, node)
-            or (kind_of(node) is Kind.DROPOUT and _feeds_learners(traced, node))
-        ):
-            learning.add(node)
-    return learning
-
-
-def _learns(traced: fx.GraphModule, node: fx.Node) -> bool:
-    if node.op == "get_attr":
-        return bool(getattr(attribute(traced, node.target), "requires_grad", False))
+def _learns(node: fx.Node) -> bool:
     module = module_of(node)
-    if module is None or is_frozen(module):
-        return False
-    return isinstance(module, BATCH_NORMS) or any(True for _ in module.parameters())
+    return bool(weights_of(node)) or (isinstance(module, BATCH_NORMS) and not is_frozen(module))
 
 
-def _feeds_learners(traced: fx.GraphModule, node: fx.Node) -> bool:
-    """Dropout between the frozen front and the first trainable layer belongs to training."""
+def _feeds_learners(node: fx.Node) -> bool:
+    """Dropout between the front and the first trainable layer belongs to training."""
     return all(
-        _learns(traced, user)
-        or (kind_of(user) in (Kind.MOVE, Kind.DROPOUT) and _feeds_learners(traced, user))
+        _learns(user) or (kind_of(user) in (Kind.MOVE, Kind.DROPOUT) and _feeds_learners(user))
         for user in node.users
         if kind_of(user) is not Kind.SHAPE
     )
@@ -170,9 +216,5 @@ def _pair_with_training(traced: fx.GraphModule, training: fx.GraphModule) -> Non
     for node, twin in zip(traced.graph.nodes, training.graph.nodes, strict=False):
         is_same = node.target == twin.target and (node.op != "call_module" or path_of(node) == path_of(twin))
         if node.op != twin.op or not is_same:
-            raise refusal(
-                twin,
-                "it runs in train mode only. Turn off auxiliary outputs, and move augmentation to the "
-                "dataset's transform.",
-            )
+            raise _Lost("it takes other steps in train mode", twin.meta["inside"])
         node.meta["training"] = twin

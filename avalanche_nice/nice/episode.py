@@ -30,7 +30,7 @@ class RowCache:
 
 
 class EpisodeData:
-    """Gives the results of the model's frozen front; a frozen backbone runs once for each sample."""
+    """Gives the results of the model's front; one that is not learning runs once for each sample."""
 
     def __init__(
         self, network: AgedNetwork, samples: Samples, cache_bytes: int, unaugmented: Samples | None = None
@@ -43,9 +43,14 @@ class EpisodeData:
         wanted = 0 if samples.is_random else cache_bytes - samples.cached_bytes
         self.room = spare_bytes(samples.example, wanted)
         self._inlets: list[RowCache] = []
+        if not network.front_learns:
+            self.keep_inlets()
+
+    def keep_inlets(self) -> None:
+        """Call this once the front will not change again."""
         has_backbone = any(True for _ in self.front.parameters())
         size = sum(self.bytes_for(inlet.shape[0], inlet.shape) for inlet in self.graph.inlets)
-        if has_backbone and size <= self.room:
+        if has_backbone and size <= self.room and not self._inlets:
             self._inlets = self.cache(self.inlets)
 
     @property
@@ -98,7 +103,9 @@ class EpisodeData:
 def _pass_size(graph: NeuronGraph, samples: Samples) -> int:
     """As many samples as keep the largest activation near the size of a CPU's cache."""
     sizes = [each.shape[0] * positions_of(each.shape) for each in graph.operations]
-    # A frozen front's inner tensors are not analysed; a backbone's are about eight times its input.
-    largest = 4 * max(*sizes, 8 * samples.example[0].numel())
+    # A front's inner tensors are not analysed; a backbone's are about eight times its input, or a
+    # thousand numbers for each token.
+    has_tokens = graph.has_opaque_front and not samples.example.is_floating_point()
+    largest = 4 * max(*sizes, (1024 if has_tokens else 8) * samples.example[0].numel())
     allowance = _PASS_BYTES * (8 if samples.device.type == "cuda" else 1)
     return min(max(allowance // largest, 8), 2048)

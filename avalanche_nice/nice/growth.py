@@ -15,6 +15,7 @@ from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.network import AgedNetwork
 from avalanche_nice.nice.selection import PROBE_SAMPLES, activation_scores
 from avalanche_nice.training.checks import evaluating, require_at_least
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.randomness import preserved_randomness
 
 # Each episode starts with at least this share of a layer's built width spare and active.
@@ -125,14 +126,15 @@ def has_incremental_head(model: nn.Module) -> bool:
 
 def check_can_widen(network: AgedNetwork, extra: dict[str, int]) -> None:
     """Widen a copy of the model and compare its outputs, since a forward can hide a fixed size anywhere."""
-    frozen = {id(module): module for module in network.graph.front_modules}
+    front = set(network.graph.front_modules)
+    shared = {id(module): module for module in front if front.issuperset(module.modules())}
     example = network.example()
     with evaluating(network.model), preserved_randomness():
-        trial = AgedNetwork(copy.deepcopy(network.model, frozen), example)
-        before = trial.model(example.clone())
+        trial = AgedNetwork(copy.deepcopy(network.model, shared), example)
+        before = logits_of(trial.model, example.clone())
         try:
             enlarging.widen(trial.graph, extra, torch.ones_like(trial.ages, dtype=torch.bool))
-            after = trial.model(example.clone())[:, : before.shape[1]]
+            after = logits_of(trial.model, example.clone())[:, : before.shape[1]]
             if after.shape != before.shape or (after - before).abs().max() > 0.02 * before.abs().max() + 1e-5:
                 raise RuntimeError("its outputs change")
         except UnsupportedModelError as error:

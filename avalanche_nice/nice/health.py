@@ -30,6 +30,16 @@ def warn_of_used_up_layers(network: AgedNetwork, episode: int) -> None:
         )
 
 
+def warn_of_untrained_front(network: AgedNetwork, n_samples: int, least_samples: int) -> None:
+    if network.front_learns:
+        warnings.warn(
+            f"The first experience has {n_samples} samples, fewer than least_samples={least_samples}, so the "
+            "model's front is not trained. Class records now rest on its features, so it never will be. "
+            "Start with a larger experience, or freeze the front if it is pretrained.",
+            stacklevel=2,
+        )
+
+
 def warn_if_nothing_was_learned(phases: Phases, table: ClassTable, last_logits: Tensor | None) -> None:
     """Frozen neurons never recover, so outputs with one answer for everything stay at chance."""
     classes, labels = table.labels[-1], phases.data.samples.labels

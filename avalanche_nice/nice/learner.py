@@ -28,6 +28,8 @@ from avalanche_nice.nice.steps.statistics import release_statistics
 from avalanche_nice.nice.summary import Summary, summarise
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import Batches, drops_last_sample
+from avalanche_nice.training.inputs import as_inputs, made_up
+from avalanche_nice.training.precision import Precision, checked_precision
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
 
 PHASES = 5
@@ -44,6 +46,7 @@ class Learner:
     """Teaches `model` one episode after another, so that old logits never change.
 
     :param context: the detector. Without one the neurons age, and there is no answer.
+    :param precision: of the training passes; "bfloat16" runs them under autocast.
 
     The other arguments are those of `AgingPlugin`.
     """
@@ -58,6 +61,7 @@ class Learner:
         last_episode: int | None = None,
         max_growth: float | None = None,
         least_samples: int = LEAST_SAMPLES,
+        precision: Precision = "float32",
     ) -> None:
         counts = {"phase_epochs": phase_epochs, "last_episode": last_episode, "least_samples": least_samples}
         checks.require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
@@ -71,6 +75,7 @@ class Learner:
         self.activation_fraction = activation_fraction
         self.last_episode = last_episode
         self.least_samples = least_samples
+        self.precision = checked_precision(precision)
         self.growth = Growth(max_growth)
         self.classes = ClassTable()
         self.network: AgedNetwork | None = None  # None until an input has been seen.
@@ -89,7 +94,7 @@ class Learner:
         batch_size: int = 32,
         criterion: Criterion | None = None,
     ) -> None:
-        """One episode on the compact step, with no strategy. An error undoes it."""
+        """One episode with no strategy. An error undoes it."""
         criterion = criterion or nn.CrossEntropyLoss()
         checks.require_at_least(1, batch_size=batch_size)
         if epochs is None:
@@ -157,6 +162,7 @@ class Learner:
         self._copy_unfrozen_weights()
         self.classes.open(plan.routes)
         if not plan.trains:
+            health.warn_of_untrained_front(network, len(samples), self.least_samples)
             network.set_ages(rule.enrol(network.graph, network.ages, self.classes.current))
             self._mature(data, is_trained=False)
             return
@@ -166,7 +172,7 @@ class Learner:
             learners = self._rationed(learners, activation_scores(data, rule.SPARE, PROBE_SAMPLES))
         # A criterion with class weights does its own balancing.
         balanced = not self._follows_paper and getattr(criterion, "weight", None) is None
-        self.phases = Phases(data, self.classes, optimizer, balanced=balanced)
+        self.phases = Phases(data, self.classes, optimizer, balanced=balanced, precision=self.precision)
         self.phases.begin(learners)
         health.warn_of_used_up_layers(network, self.classes.number)
 
@@ -199,7 +205,7 @@ class Learner:
 
         The model lags behind until `write_back`.
         """
-        return self._count_step().compact_step()(rows, criterion, batch)
+        return self._count_step().step(rows, criterion, batch)
 
     def begin_masked_step(self) -> MaskedStep:
         """In place of `step`, for a caller that runs the whole model and the optimizer itself."""
@@ -217,6 +223,7 @@ class Learner:
         if len(phases.ages) == 1:
             self.select()
         health.warn_if_nothing_was_learned(phases, self.classes, last_logits)
+        phases.network.has_trained_front |= phases.network.front_learns
         self._mature(phases.data)
 
     def undo_episode(self) -> None:
@@ -291,6 +298,7 @@ class Learner:
     @checks.without_autocast()
     def observe(self, x: Tensor) -> tuple[Predictor, Tensor, Tensor]:
         """The predictor for this batch, and the results of its `observe`."""
+        x = as_inputs(x)
         predictor = self.predictor(x.shape[1:])
         return predictor, *predictor.observe(x)
 
@@ -337,13 +345,14 @@ class Learner:
             "growth": self.growth.state_dict(),
             "input": network and (network.input_shape, network.input_dtype),
             "owners": network and network.owners_by_layer(),
+            "front": network and network.front_state(),
         }
 
     def reshape_model(self, state: dict[str, Any]) -> None:
         """Repeat the saved growth. Then load the model's weights, and then call `load_state_dict`."""
         self.undo_episode()
         if state["input"] is not None:
-            self.growth.replay(_upgraded(state)["growth"], self.model, _example_of(state))
+            self.growth.replay(_upgraded(state)["growth"], self.model, made_up(*state["input"]))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = _upgraded(state)
@@ -351,9 +360,8 @@ class Learner:
         self.classes, self.network = ClassTable(state["finished"], state["aliases"]), None
         self.growth.load_state_dict(state["growth"])
         if state["input"] is not None:
-            self.network = AgedNetwork(self.model, _example_of(state), state["owners"])
-            if not rule.is_cut(self.network.graph, self.network.ages):
-                raise ValueError("it was saved from a model with other layers frozen")
+            self.network = AgedNetwork(self.model, made_up(*state["input"]), state["owners"])
+            self.network.resume(state.get("front"))
 
     def _open(self, samples: Samples) -> AgedNetwork:
         # A caller that cannot catch errors, such as a plugin, leaves a failed episode open.
@@ -410,12 +418,15 @@ class Learner:
 
     def _mature(self, data: EpisodeData, is_trained: bool = True) -> None:
         if self.context is not None:
+            data.keep_inlets()
             self.context.learn(data, self.classes, is_trained)
         data.network.mature(self.classes.number)
         self.classes.close()
         self._leave_episode()
 
     def _leave_episode(self) -> None:
+        if self.phases is not None:
+            self.phases.release_front()
         self.phases = self._start = self._plan = None
         release_statistics(self.model)
         if self.context is not None:
@@ -454,11 +465,6 @@ def _add_new_weights(optimizer: torch.optim.Optimizer, model: nn.Module) -> None
     optimizer.param_groups[0]["params"] += [
         weight for weight in model.parameters() if weight.requires_grad and weight not in known
     ]
-
-
-def _example_of(state: dict[str, Any]) -> Tensor:
-    shape, dtype = state["input"]
-    return torch.zeros(1, *shape, dtype=dtype)
 
 
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:

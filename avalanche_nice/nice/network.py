@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_nice.neurons.catalogue import UnsupportedModelError, is_incremental_head
+from avalanche_nice.neurons.catalogue import UnsupportedModelError, UntraceableError, is_incremental_head
 from avalanche_nice.neurons.graph import OUTPUT, NeuronGraph, Role
 from avalanche_nice.neurons.parts import INPUT
 from avalanche_nice.neurons.slicing import Readout, channels_last, frozen_slice
+from avalanche_nice.neurons.watching import cuts_of
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.steps.statistics import KeptStatistics
 from avalanche_nice.training.batches import dtype_of
-from avalanche_nice.training.checks import count_outputs, evaluating
+from avalanche_nice.training.checks import check_not_compiled, count_outputs, evaluating
+from avalanche_nice.training.frozen import frozen_modules
+from avalanche_nice.training.inputs import kind_of_input, logits_of, made_up, output_of
 from avalanche_nice.training.randomness import preserved_randomness
 
 # A neuron's owner is the episode (from 1) that trained it, 0 for an input, or one of these.
@@ -55,7 +58,7 @@ class MeanActivation(nn.Module):
 
 
 class Front(nn.Module):
-    """The model's frozen front. Its modules are the model's own, so it sets their mode for each call."""
+    """The model's front. Its modules are the model's own, so it sets their mode for each call."""
 
     def __init__(self, graph: NeuronGraph) -> None:
         super().__init__()
@@ -70,17 +73,18 @@ class AgedNetwork:
     """Owners live here and not in the model, whose state dict stays the user's own. Ages follow from them."""
 
     analyses = 0
+    has_trained_front = False
 
     def __init__(self, model: nn.Module, example: Tensor, owners: dict[str, Tensor] | None = None) -> None:
         self.model = model
         self.input_shape = tuple(example.shape[1:])
-        self.input_dtype = example.dtype
+        self.input_dtype = kind_of_input(example)
         self._frozen = _frozen_weights(model)
         self.analyse(owners)
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph's linked nodes are too deep to copy, and can be found again.
-        kept = ("model", "input_shape", "input_dtype", "_frozen")
+        kept = ("model", "input_shape", "input_dtype", "has_trained_front", "_frozen")
         return {name: getattr(self, name) for name in kept} | {"owners": self.owners_by_layer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -99,7 +103,7 @@ class AgedNetwork:
             elif (own != NEVER).any():
                 raise ValueError(f"Layer '{name}' was removed, narrowed or frozen after NICE trained it.")
         ages = _ages_of(owners)
-        if must_be_cut and not rule.is_cut(graph, ages):
+        if must_be_cut and not (rule.is_cut(graph, ages) and self._keeps_front(graph)):
             raise ValueError(
                 "A layer was added or unfrozen after NICE trained the model, and would change old neurons."
             )
@@ -107,6 +111,24 @@ class AgedNetwork:
         self.graph, self.owners, self.ages = graph, owners, ages
         self._layout, self._statistics = _layout(self.model), KeptStatistics(self.model)
         self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
+
+    @property
+    def is_front_fixed(self) -> bool:
+        """From the first class record on, whether or not a neuron has been trained."""
+        return bool((self.owners[:INPUT] < LEARNER).any())
+
+    @property
+    def front_learns(self) -> bool:
+        return bool(self.graph.front_weights) and not self.is_front_fixed
+
+    def held_modules(self) -> list[nn.Module]:
+        """The modules of the front that stay in eval mode in this episode."""
+        frozen = set(frozen_modules(self.model)) if self.front_learns else None
+        return [module for module in self.graph.front_modules if frozen is None or module in frozen]
+
+    def _keeps_front(self, graph: NeuronGraph) -> bool:
+        is_open = not (self.is_front_fixed and graph.has_opaque_front)
+        return is_open or len(graph.front_weights) <= len(self.graph.front_weights)
 
     def follow_model(self) -> bool:
         """Analyse again if the model has other parameters now, as after an `IncrementalClassifier` grew."""
@@ -119,7 +141,10 @@ class AgedNetwork:
     def follow_freezing(self) -> None:
         """Take up changes to `requires_grad`, which matter for training only."""
         self._put_statistics_back()
-        before, self._frozen = self._frozen, _frozen_weights(self.model)
+        # Freezing a front that is fixed already changes nothing.
+        fixed = set(self.graph.front_weights if self.is_front_fixed else ())
+        before = self._frozen
+        self._frozen = [weight for weight in _frozen_weights(self.model) if weight not in fixed]
         if list(map(id, before)) != list(map(id, self._frozen)):
             try:
                 self.analyse(self.owners_by_layer(), must_be_cut=True)
@@ -141,11 +166,9 @@ class AgedNetwork:
 
     def example(self, shape: tuple[int, ...] | None = None) -> Tensor:
         """A made-up batch; no real input is kept."""
-        noise = torch.randn(2, *(shape or self.input_shape), generator=torch.Generator().manual_seed(0))
-        device = next(self.model.parameters()).device
-        if self.input_dtype.is_floating_point:
-            return noise.to(device, dtype_of(self.model))
-        return noise.gt(0).to(device, self.input_dtype)
+        x = made_up(shape or self.input_shape, self.input_dtype)
+        x = x.to(next(self.model.parameters()).device)
+        return x.to(dtype_of(self.model)) if x.is_floating_point() else x
 
     def graph_for(self, shape: Sequence[int]) -> NeuronGraph:
         """The same neurons, for inputs of another size."""
@@ -158,6 +181,16 @@ class AgedNetwork:
 
     def owners_by_layer(self) -> dict[str, Tensor]:
         return {layer.name: self.owners[layer.labels[layer.created]] for layer in self.graph.creators}
+
+    def front_state(self) -> dict[str, Any]:
+        return {"is_trained": self.has_trained_front, "results": [inlet.name for inlet in self.graph.inlets]}
+
+    def resume(self, front: dict[str, Any] | None) -> None:
+        """Check that the model is cut as the saved one was. Format 1 has no `front_state`."""
+        is_same_front = front is None or front["results"] == self.front_state()["results"]
+        if not (is_same_front and rule.is_cut(self.graph, self.ages)):
+            raise ValueError("it was saved from a model with other layers frozen")
+        self.has_trained_front = front is not None and front["is_trained"]
 
     def set_ages(self, ages: Tensor) -> None:
         """Change which neurons learn and which are spare, and cut the weights that the age rule forbids."""
@@ -203,7 +236,7 @@ class AgedNetwork:
 
 def count_neurons(model: nn.Module, example: Tensor) -> int:
     """The paper's count, inputs and outputs included, by which its memory is sized."""
-    return sum(each.operation.shape[0] for each in NeuronGraph(model, example).recordings.values())
+    return sum(each.operation.shape[0] for each in _checked_graph(model, example).recordings.values())
 
 
 def logits_tap(classes: Sequence[int]) -> Tap:
@@ -235,13 +268,39 @@ def _freeze_only(model: nn.Module, weights: list[Tensor]) -> None:
 
 
 def _checked_graph(model: nn.Module, example: Tensor) -> NeuronGraph:
-    """Analyse the model, and prove on one input that the analysis computes what the model does."""
+    """Trace the model if that can be done, and otherwise watch which layers end it."""
     count_outputs(model, example)
-    graph = NeuronGraph(model, example)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UnsupportedModelError("The model has no trainable parameter; leave at least its head unfrozen.")
+    if not any(model.children()) or is_incremental_head(model):
+        raise UnsupportedModelError("The model is a single layer; wrap it in torch.nn.Sequential.")
+    check_not_compiled(model)
+    errors: list[UnsupportedModelError] = []
+    with evaluating(model), preserved_randomness():
+        output = output_of(model, example.clone())
+    # Code that takes dicts or returns objects asks for types, and under torch.fx would get wrong answers.
+    if isinstance(example, Tensor) and isinstance(output, Tensor):
+        try:
+            return _proved(NeuronGraph(model, example), model, example)
+        except UnsupportedModelError as error:
+            errors.append(error)
+    try:
+        for cut in cuts_of(model, example):
+            try:
+                return _proved(NeuronGraph(model, example, cut), model, example)
+            except UnsupportedModelError as error:
+                errors.append(error)
+    except UnsupportedModelError as error:
+        errors.append(error)
+    raise next((error for error in errors if not isinstance(error, UntraceableError)), errors[-1])
+
+
+def _proved(graph: NeuronGraph, model: nn.Module, example: Tensor) -> NeuronGraph:
+    """Prove on one input that the analysis computes what the model does."""
     everything = torch.ones(graph.n_neurons + 1, dtype=torch.bool)
     readout = Readout(graph.output, torch.arange(graph.output.shape[0]))
     with evaluating(model), preserved_randomness():
-        expected = model(example.clone())
+        expected = logits_of(model, example.clone())
         (found,) = frozen_slice(graph, everything, [readout]).module(*Front(graph)(example.clone()))
     for head in model.modules():
         if is_incremental_head(head):

@@ -6,11 +6,13 @@ from torch import Tensor
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.classes import ClassTable
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.steps.compact import CompactStep, MatureActivations
+from avalanche_nice.nice.steps.compact import CompactStep, Criterion, MatureActivations
 from avalanche_nice.nice.steps.damping import Damping
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import fix_statistics
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.mirror import restart_adagrad
+from avalanche_nice.training.precision import Precision, computing_in
 
 # As in the authors' code, the other classes stay in the softmax with this logit.
 OTHER_LOGIT = 0.0
@@ -20,11 +22,18 @@ class Phases:
     """Lives for one episode. Each phase gets a new step and fresh optimizer state."""
 
     def __init__(
-        self, data: EpisodeData, table: ClassTable, optimizer: torch.optim.Optimizer, *, balanced: bool
+        self,
+        data: EpisodeData,
+        table: ClassTable,
+        optimizer: torch.optim.Optimizer,
+        *,
+        balanced: bool,
+        precision: Precision,
     ) -> None:
         self.data = data
         self.network = data.network
         self.optimizer = optimizer
+        self.precision = precision
         self.ages: list[Tensor] = []  # One vector for each phase so far.
         self.n_steps = 0
         self.selects_after: int | None = None  # A number of steps, where a phase ends in mid-epoch.
@@ -36,6 +45,7 @@ class Phases:
         # With its class's log-share added in the loss, a logit need not learn how common the class is.
         counts = data.samples.labels.bincount()[classes]
         self._handicaps = (balanced * (counts / counts.max()).log()).to(data.samples.device)
+        self._front_learns = self.network.front_learns
         self._mature = MatureActivations(data)
         self._damping = Damping(data)
         self._damping.shrink_spare_weights(self.network.graph, self.network.ages)
@@ -49,7 +59,8 @@ class Phases:
         self.ages.append(ages)
         self._n_columns = self._table.count_columns(self.network.graph.output.shape[0])
         self.network.set_ages(ages)
-        fix_statistics(self.network.graph, ages)
+        fix_statistics(self.network.graph, ages, self.network.held_modules())
+        self.release_front()
         self._compact = self._masked = None
         self.optimizer.state.clear()
         restart_adagrad(self.optimizer)
@@ -64,6 +75,28 @@ class Phases:
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.index_select(1, self._outputs)
 
+    def step(self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None) -> tuple[Tensor, Tensor]:
+        """The compact step, or while the front learns a masked step on the whole model."""
+        if not self._front_learns:
+            return self.compact_step()(rows, criterion, batch)
+        masked, (x, y, *_) = self.masked_step(), batch or self.data.samples.batch(rows)
+        self.optimizer.zero_grad()
+        masked.hold_front()
+        with computing_in(self.precision, self.data.samples.device):
+            logits = logits_of(self.network.model, x)
+        output = self.logits_for_loss(self.own_logits(logits))
+        loss = criterion(output, y)
+        loss.backward()
+        masked.mask_gradients()
+        masked.before_update()
+        self.optimizer.step()
+        masked.restore_weights()
+        return output.detach(), loss.detach()
+
+    def release_front(self) -> None:
+        if self._masked is not None:
+            self._masked.release_front()
+
     def masked_step(self) -> MaskedStep:
         self._masked = self._masked or MaskedStep(self.network, self._damping)
         return self._masked
@@ -73,7 +106,9 @@ class Phases:
         if self._compact is None or self._compact.optimizer.original is not self.optimizer:
             self.write_back()
             self._compact = None  # Frees the old CUDA graph first.
-            self._compact = CompactStep(self._mature, self.optimizer, self.logits_for_loss, self._damping)
+            self._compact = CompactStep(
+                self._mature, self.optimizer, self.logits_for_loss, self._damping, self.precision
+            )
         elif self._compact_is_ahead:
             return self._compact
         else:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from avalanche_nice.training.checks import check_model, check_not_compiled, count_outputs, evaluating
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.randomness import preserved_randomness
 
 
@@ -134,7 +135,7 @@ def _calls_with_noise(
     with ExitStack() as hooks, evaluating(model):
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(replacer(name), with_kwargs=True))
-        return calls, model(x.clone())
+        return calls, logits_of(model, x.clone())
 
 
 def _relu_gain(noise: Tensor, arrived: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,8 @@ from avalanche_nice.strategies.internals import leave_training
 from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
+from avalanche_nice.training.inputs import as_inputs, logits_of
+from avalanche_nice.training.precision import Precision, checked_precision, computing_in
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
 
@@ -26,7 +29,7 @@ class Strategy(Guarded, SupervisedTemplate):
     """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
 
     An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
-    Threads take turns in `train`, `eval` and `predict`.
+    Threads take turns in `train`, `eval` and `predict`. `precision` is that of the training passes alone.
     """
 
     allows_returning_classes = True
@@ -46,7 +49,9 @@ class Strategy(Guarded, SupervisedTemplate):
         evaluator: Any = default_evaluator,
         eval_every: int = -1,
         peval_mode: str = "epoch",
+        precision: Precision = "float32",
     ) -> None:
+        self.precision = checked_precision(precision)
         super().__init__(
             model=model,
             optimizer=optimizer,
@@ -73,7 +78,7 @@ class Strategy(Guarded, SupervisedTemplate):
 
     def scores(self, x: Tensor) -> Tensor:
         """One score for each class, for a batch on the device; the largest is the prediction."""
-        return self.model(x)
+        return logits_of(self.model, x)
 
     def predict(self, x: Any) -> Tensor:
         """The class label of each input in a tensor or array, on the input's device."""
@@ -100,7 +105,10 @@ class Strategy(Guarded, SupervisedTemplate):
             return super().eval(exp_list, **kwargs)
 
     def forward(self) -> Tensor:
-        return self.model(self.mb_x) if self.is_training else self.scores(self.mb_x)
+        if not self.is_training:
+            return self.scores(self.mb_x)
+        with self._in_training_precision():
+            return logits_of(self.model, self.mb_x)
 
     def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
         super().make_train_dataloader(*args, **kwargs)
@@ -111,6 +119,12 @@ class Strategy(Guarded, SupervisedTemplate):
         assert self.samples is not None
         self._episode_start = Snapshot(self, without=self._undone_by_others())
         self._open_episode(self.samples.labels.unique().tolist())
+
+    def _in_training_precision(self) -> AbstractContextManager[Any]:
+        return computing_in(self.precision, self.device)
+
+    def _count_outputs(self, example: Tensor) -> int:
+        return checks.count_outputs(self.model, example)
 
     def _open_episode(self, classes: list[int]) -> None:
         if not self.allows_returning_classes:
@@ -127,8 +141,8 @@ class Strategy(Guarded, SupervisedTemplate):
 
     def _infer(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         """Apply `function` to `x` in eval mode, a batch at a time."""
-        x = torch.as_tensor(x)
-        if x.ndim < 2:
+        x = as_inputs(x)
+        if len(x.shape) < 2:
             raise ValueError(
                 f"Expected a batch, and got shape {tuple(x.shape)}; for one input, pass x[None]."
             )

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from avalanche.benchmarks import CLExperience
 from avalanche.evaluation.metric_utils import stream_type
 from avalanche.models import DynamicModule
@@ -17,6 +18,7 @@ from avalanche_nice.strategies.loaders import CachedBatches
 from avalanche_nice.training import checks
 from avalanche_nice.training.devices import check_device
 from avalanche_nice.training.frozen import FrozenModes
+from avalanche_nice.training.inputs import Fields, tensors_in
 from avalanche_nice.training.mirror import restart_adagrad
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
@@ -26,6 +28,7 @@ class Guarded(CachedBatches):
     """Mix into a `SupervisedTemplate`, ahead of it, to stop what would train to a wrong result."""
 
     experience: Any
+    takes_dicts = False
     _after_non_finite = "Check the inputs for NaNs, or lower the learning rate."
 
     def __init__(
@@ -70,9 +73,12 @@ class Guarded(CachedBatches):
         """Refuse training data that the model cannot learn from."""
         self._episode_index = self._count_finished_episodes()
         check_labels_do_not_restart(self.experience)
+        if isinstance(samples.example, Fields) and not self.takes_dicts:
+            raise ValueError(f"{type(self).__name__} needs each input as one tensor; only NICE takes a dict.")
         checks.check_labels(samples.labels.unique().tolist(), self._count_outputs(samples.example))
         if samples.columns is not None and not checks.all_finite(samples.columns[:1]):
-            row = int((~samples.columns[0].isfinite()).nonzero()[0, 0])
+            rows = [(~x.isfinite()).nonzero()[:1, 0] for x in tensors_in(samples.columns[0])]
+            row = int(torch.cat(rows)[0])
             raise self._non_finite(f"Sample {row} holds a NaN or an infinity")
         shapes = sorted(samples.input_shapes | self._learned_shapes) if self._joins_inputs(samples) else []
         if len(shapes) > 1:
@@ -102,7 +108,7 @@ class Guarded(CachedBatches):
         return self.clock.train_exp_counter
 
     def _count_outputs(self, example: Tensor) -> int:
-        return checks.count_outputs(self.model, example)
+        return checks.count_outputs(self.model, example, must_be_tensor=True)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         super()._before_training_exp(**kwargs)

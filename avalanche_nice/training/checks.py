@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_nice.training.frozen import is_frozen
+from avalanche_nice.training.inputs import logits_of, output_of, tensors_in
 
 RESTARTING_LABELS = (
     "If labels restart at 0 for the different classes of each task, rebuild the benchmark "
@@ -43,8 +44,8 @@ def check_model(model: nn.Module) -> None:
     half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
     if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         raise ValueError(
-            "Half and mixed precision are not supported; use a float32 model outside torch.autocast "
-            "(on a GPU, torch.set_float32_matmul_precision('high') gives TF32)."
+            "Use a float32 model outside torch.autocast. For mixed precision, pass precision='bfloat16' to "
+            "NICE, Sleep, XDER, FDR or TAMiL."
         )
 
 
@@ -82,23 +83,25 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     """One pass and one synchronisation: any NaN or infinity reaches a tensor's extremes."""
     extremes = [
         bound
-        for tensor in tensors
+        for each in tensors
+        for tensor in tensors_in(each)
         if tensor.is_floating_point() and tensor.numel()
         for bound in tensor.detach().aminmax()
     ]
     return not extremes or bool(torch.stack(extremes).isfinite().all())
 
 
-def count_outputs(model: nn.Module, example: Tensor) -> int:
+def count_outputs(model: nn.Module, example: Tensor, *, must_be_tensor: bool = False) -> int:
     try:
         with evaluating(model):
-            logits = model(example.clone())
-    except INPUT_ERRORS as error:
+            logits = (output_of if must_be_tensor else logits_of)(model, example.clone())
+    except (*INPUT_ERRORS, TypeError, KeyError) as error:
         raise ValueError(
             f"The model cannot read inputs of shape {tuple(example.shape[1:])} and {example.dtype}: {error}"
         ) from error
     if not isinstance(logits, Tensor) or logits.ndim != 2:
-        raise ValueError("The model must return one tensor of logits, of shape (batch, classes).")
+        other = "" if must_be_tensor else ", or an object with that as its .logits"
+        raise ValueError(f"The model must return one tensor of logits, of shape (batch, classes){other}.")
     return logits.shape[1]
 
 

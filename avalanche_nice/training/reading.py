@@ -1,11 +1,13 @@
 """Reading rows of a dataset as one batch, in bulk where its items need no work of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
+
+from avalanche_nice.training.inputs import Fields, as_inputs
 
 Reader = Callable[[Tensor], list[Tensor]]
 
@@ -24,11 +26,15 @@ def read_items(dataset: Any, indices: Tensor) -> list[Tensor]:
             f"The samples cannot be stacked into a batch ({error}). "
             "Give the dataset a transform that makes them tensors of one shape."
         ) from error
-    if isinstance(columns, dict | Tensor) or not all(isinstance(column, Tensor) for column in columns):
-        raise ValueError(
-            "Each sample must be (input, label): one tensor and an integer. Map text labels to 0, 1, 2, ..."
-        )
-    return list(columns)
+    if not isinstance(columns, Mapping | Tensor):
+        x, *rest = columns
+        x = as_inputs(x) if isinstance(x, Mapping) else x
+        if isinstance(x, Tensor | Fields) and all(isinstance(column, Tensor) for column in rest):
+            return [x, *rest]  # type: ignore[list-item]
+    raise ValueError(
+        "Each sample must be (input, label): one tensor or a dict of tensors, and an integer. "
+        "Map text labels to 0, 1, 2, ..."
+    )
 
 
 def bulk_reader(dataset: Any) -> Reader | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from avalanche_nice.training.devices import spare_bytes
+from avalanche_nice.training.inputs import tensors_in
 from avalanche_nice.training.randomness import has_drawn_since, preserved_randomness, random_state
 from avalanche_nice.training.reading import Reader, bulk_reader, collate_of, read_items
 
@@ -144,7 +146,8 @@ class Samples:
 
 
 def _are_same(first: list[Tensor], second: list[Tensor]) -> bool:
-    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(first, second, strict=True))
+    pairs = zip(*(chain.from_iterable(map(tensors_in, each)) for each in (first, second)), strict=True)
+    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
 
 def _check_label_column(columns: list[Tensor]) -> None:

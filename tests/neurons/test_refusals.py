@@ -42,37 +42,59 @@ def twice():
     return nn.Sequential(layer, layer)
 
 
-@pytest.mark.parametrize(
-    ("middle", "message"),
-    [
-        (nn.GroupNorm(2, 8), r"'culprit' \(GroupNorm\)"),
-        (nn.LayerNorm([8, 4, 4]), r"'culprit' \(LayerNorm\).*Freeze"),
-        (nn.LocalResponseNorm(2), r"'culprit' \(LocalResponseNorm\)"),
-        (nn.Softmax(1), r"'culprit' \(Softmax\)"),
-        (nn.BatchNorm2d(8, track_running_stats=False), "'culprit'.*track_running_stats=True"),
-        (nn.PReLU(), r"'culprit'.*PReLU\(8\)"),
-        (nn.AvgPool3d((3, 1, 1), 1, (1, 0, 0)), r"'culprit' \(AvgPool3d\).*across channels"),
-        (nn.Conv2d(8, 8, 1).requires_grad_(False), "'culprit'.*frozen but comes after"),
-        (nn.Linear(4, 4), "'culprit'.*channels on axis 1"),
-        (Apply(lambda x: x - x.mean(1, keepdim=True)), r"mean\(\) in 'culprit'"),
-        (Apply(lambda x: x - x.mean(0)), r"mean\(\) in 'culprit'"),
-        (Apply(lambda x: x @ x), r"matmul\(\) in 'culprit'"),
-        (Apply(lambda x: x * x[:, :1]), r"mul\(\) in 'culprit'.*spreads"),
-        (Apply(lambda x: 1 / x), r"truediv\(\) in 'culprit'"),
-        (Apply(lambda x: x.transpose(1, 2).reshape(-1, 8, 4, 4).relu()), "one neuron for each index"),
-        (Apply(lambda x: x if x.sum() > 0 else -x), r"cannot follow 'culprit' \(Apply\)"),
-        (Scaled(), "the parameter 'culprit.gain'"),
-        (NoisyInTraining(), "'culprit'.*train mode only"),
-        (twice(), "'culprit.0'.*used twice"),
-        (with_doubling_hook(), "hook that changes a result"),
-    ],
-)
-def test_an_operation_that_would_leak_is_refused_by_name(middle, message):
+UNSPLITTABLE = [
+    (lambda: nn.GroupNorm(2, 8), r"'culprit' \(GroupNorm\)"),
+    (lambda: nn.LayerNorm([8, 4, 4]), r"'culprit' \(LayerNorm\)"),
+    (lambda: nn.LocalResponseNorm(2), r"'culprit' \(LocalResponseNorm\)"),
+    (lambda: nn.Softmax(1), r"'culprit' \(Softmax\)"),
+    (lambda: nn.BatchNorm2d(8, track_running_stats=False), "'culprit'.*track_running_stats=True"),
+    (nn.PReLU, r"'culprit'.*PReLU\(8\)"),
+    (lambda: nn.AvgPool3d((3, 1, 1), 1, (1, 0, 0)), r"'culprit' \(AvgPool3d\).*across channels"),
+    (lambda: nn.Conv2d(8, 8, 1).requires_grad_(False), "'culprit'.*frozen but comes after"),
+    (lambda: nn.Linear(4, 4), "'culprit'.*channels on axis 1"),
+    (lambda: Apply(lambda x: x - x.mean(1, keepdim=True)), r"mean\(\) in 'culprit'"),
+    (lambda: Apply(lambda x: x - x.mean(0)), r"mean\(\) in 'culprit'"),
+    (lambda: Apply(lambda x: x @ x), r"matmul\(\) in 'culprit'"),
+    (lambda: Apply(lambda x: x * x[:, :1]), r"mul\(\) in 'culprit'.*spreads"),
+    (lambda: Apply(lambda x: 1 / x), r"truediv\(\) in 'culprit'"),
+    (lambda: Apply(lambda x: x.transpose(1, 2).reshape(-1, 8, 4, 4).relu()), "one neuron for each index"),
+    (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "last step is"),
+    (Scaled, "'culprit.gain'"),
+    (NoisyInTraining, None),
+    (twice, "'culprit.0'.*used twice"),
+    (with_doubling_hook, None),
+]
+
+
+def ending_in(culprit):
     model = nn.Sequential(nn.Conv2d(3, 8, 1))
-    model.add_module("culprit", middle)
-    model.add_module("head", nn.Sequential(nn.Flatten(), nn.Linear(128, 4)))
-    with pytest.raises(UnsupportedModelError, match=message):
+    model.add_module("culprit", culprit)
+    return model
+
+
+@pytest.mark.parametrize("build", [build for build, _ in UNSPLITTABLE])
+def test_an_operation_that_would_leak_joins_the_front_with_all_before_it(build):
+    model = ending_in(build())
+    front = [weight for weight in model.parameters() if weight.requires_grad]
+    model.add_module("head", nn.Sequential(nn.Flatten(), nn.Linear(128, 8), nn.ReLU(), nn.Linear(8, 4)))
+    graph = AgedNetwork(model, torch.zeros(2, 3, 4, 4)).graph
+    assert [layer.name for layer in graph.weighted] == ["head.1", "head.3"]
+    assert set(graph.front_weights) == set(front)
+
+
+@pytest.mark.parametrize(("build", "message"), [case for case in UNSPLITTABLE if case[1]])
+def test_with_no_layer_behind_it_the_operation_is_refused_by_name(build, message):
+    model = ending_in(build())
+    model.add_module("pool", nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    with pytest.raises(UnsupportedModelError, match=f"{message}.*trainable nn.Linear behind it"):
         AgedNetwork(model, torch.zeros(2, 3, 4, 4))
+
+
+def test_a_hook_that_changes_the_logits_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+    model[2].register_forward_hook(lambda _, __, output: output.flip(1))
+    with pytest.raises(UnsupportedModelError, match="hook that changes a result"):
+        AgedNetwork(model, torch.zeros(2, 4))
 
 
 def test_a_final_softmax_is_sent_outside_the_model():

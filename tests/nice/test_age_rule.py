@@ -48,6 +48,29 @@ class Joined(nn.Module):
         return x + other if self.how == "add" else x * other.sigmoid()
 
 
+class Recurrent(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cell = nn.GRU(width, width, batch_first=True)
+
+    def forward(self, x):
+        return self.cell(x.transpose(1, 2))[0].transpose(1, 2)
+
+
+class Branching(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x) if x.isfinite().all() else x
+
+
+UNSPLITTABLE = {
+    "layer norm": lambda width: nn.LayerNorm([width, 5]),
+    "attention": lambda width: nn.TransformerEncoderLayer(5, 1, 8, dropout=0, batch_first=True),
+    "recurrent": Recurrent,
+    "untraceable": lambda width: Branching(width, width, 1),
+    "side": lambda width: Joined(nn.Sequential(nn.Conv1d(width, width, 1), nn.GroupNorm(1, width)), "add"),
+}
+
+
 def random_model(kinds, n_outputs):
     layers, width = [], 4
     for kind in kinds:
@@ -64,6 +87,8 @@ def random_model(kinds, n_outputs):
                 nn.LeakyReLU(0.1, inplace=True),
             ]
             width = outputs
+        elif kind in UNSPLITTABLE:
+            layers.append(UNSPLITTABLE[kind](width))
         else:
             layers.append(
                 {"norm": nn.BatchNorm1d(width), "pool": nn.MaxPool1d(3, 1, 1), "relu": nn.ReLU()}[kind]
@@ -74,15 +99,20 @@ def random_model(kinds, n_outputs):
 KINDS = st.sampled_from(["add", "gate", "concat", "conv", "grouped", "depthwise", "norm", "pool", "relu"])
 
 
-@settings(max_examples=25)
+@settings(max_examples=35)
 @given(
     kinds=st.lists(KINDS, min_size=1, max_size=5),
+    unsplittable=st.none() | st.tuples(st.integers(0, 5), st.sampled_from(list(UNSPLITTABLE))),
     order=st.permutations(range(7)),
     cuts=st.sets(st.integers(1, 6), min_size=1, max_size=2),
     fraction=st.floats(0.2, 1.0),
 )
-def test_on_random_models_and_streams_nothing_is_forgotten_and_both_steps_agree(kinds, order, cuts, fraction):
+def test_on_random_models_and_streams_nothing_is_forgotten_and_both_steps_agree(
+    kinds, unsplittable, order, cuts, fraction
+):
     torch.manual_seed(0)
+    if unsplittable:
+        kinds.insert(*unsplittable)
     bounds = [0, *sorted(cuts), 7]
     benchmark = blob_benchmark([order[a:b] for a, b in itertools.pairwise(bounds)], shape=(4, 5), per_class=7)
     model, twins = random_model(kinds, 8), []

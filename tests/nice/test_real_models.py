@@ -123,16 +123,15 @@ def test_a_frozen_vision_transformer_works():
     assert accuracy(strategy, benchmark.test_stream) > 0.9
 
 
-@pytest.mark.parametrize(
-    ("part", "named"),
-    [("encoder.ln", "LayerNorm"), ("encoder.layers.encoder_layer_0.self_attention", "MultiheadAttention")],
-)
-def test_trainable_layer_norm_and_attention_are_refused_by_name(part, named):
+@pytest.mark.parametrize("part", ["encoder.ln", "encoder.layers.encoder_layer_0.self_attention"])
+def test_a_trainable_part_inside_a_frozen_transformer_is_all_that_the_front_learns(part):
     model = small_vit().requires_grad_(False)
     model.get_submodule(part).requires_grad_(True)
     model.heads.requires_grad_(True)
-    with pytest.raises(ValueError, match=rf"'{part}' \({named}\).*Freeze it"):
-        nice_for(model).train(blob_benchmark(shape=IMAGE).train_stream[0])
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+    train_checking_old_logits(nice_for(model), blob_benchmark(shape=IMAGE, per_class=8))
+    moved = {name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])}
+    assert moved == {name for name in before if name.startswith((part, "heads"))}
 
 
 def test_a_resnet_frozen_up_to_the_middle_of_a_stage_learns_with_the_rest():

@@ -8,6 +8,7 @@ from torch import Tensor
 from avalanche_nice.baselines.ours.replay import ReplayStrategy
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.settings import NonNegative, checks_settings
 
 
@@ -24,14 +25,19 @@ class FDR(ReplayStrategy):
         self.alpha = alpha
 
     def forward(self) -> Tensor:
-        return self._passes(self.mb_x) if self.is_training else super().forward()
+        if not self.is_training:
+            return super().forward()
+        with self._in_training_precision():
+            return self._passes(self.mb_x)
 
     def optimizer_step(self) -> None:
         super().optimizer_step()
         if len(self.memory):
             slots = self._draw()
             self.optimizer.zero_grad()
-            outputs = self._passes(self._replayed(slots))
+            replayed = self._replayed(slots)
+            with self._in_training_precision():
+                outputs = self._passes(replayed)
             (self.alpha * function_distance(outputs, self.memory.take("logits", slots))).backward()
             super().optimizer_step()
 
@@ -45,7 +51,7 @@ class FDR(ReplayStrategy):
         chosen = torch.randperm(len(self.samples), generator=self.generator)[:quota]
         with evaluating(self.model):
             for rows in chosen.split(self.eval_mb_size):
-                logits = self.model(self._unaugmented.take(rows))
+                logits = logits_of(self.model, self._unaugmented.take(rows))
                 self.memory.append(
                     x=self._storable(rows), logits=logits, episode=torch.full_like(rows, episode)
                 )

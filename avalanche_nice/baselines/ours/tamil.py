@@ -14,6 +14,7 @@ from avalanche_nice.baselines.shared.network import bytes_of, output_layer_name
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.strategies.rollback import Rollback
 from avalanche_nice.training.checks import evaluating
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.settings import Count, NonNegative, checks_settings
 
 TEACHER_UPDATE_RATE = 0.05
@@ -62,7 +63,7 @@ class TAMiL(ReplayStrategy):
     def scores(self, x: Tensor) -> Tensor:
         network = self.teacher if self.use_teacher else self.student
         if network is None:
-            return self.model(x)
+            return logits_of(self.model, x)
         with evaluating(network):
             return network(x)[0]
 
@@ -73,19 +74,23 @@ class TAMiL(ReplayStrategy):
         x, memory = self.mb_x, self.memory
         episodes = self._episodes(len(x))
         if not len(memory):
-            logits, gates = self.student(x, episodes)
+            with self._in_training_precision():
+                logits, gates = self.student(x, episodes)
             self._extra_loss = logits.new_zeros(())
         else:
             first, second = self._draw(), self._draw()
             batches = [x, self._replayed(first), self._replayed(second)]
-            with torch.no_grad():
-                targets, _ = self.teacher(batches[1], memory.take("episode", first))
-            (logits, compared, replayed), gates = self.student.run_batches(batches, episodes)
+            with self._in_training_precision():
+                with torch.no_grad():
+                    targets, _ = self.teacher(batches[1], memory.take("episode", first))
+                (logits, compared, replayed), gates = self.student.run_batches(batches, episodes)
             consistency = mse_loss(compared, targets)
             label_replay = criterion_of(self)(replayed, memory.take("y", second))
             self._extra_loss = torch.add(self.beta * label_replay, consistency, alpha=self.alpha)
         if len(gates) > 1:
-            self._extra_loss = self._extra_loss.sub(discrepancy(gates), alpha=self.discrepancy_weight)
+            self._extra_loss = self._extra_loss.sub(
+                discrepancy(gates.to(logits.dtype)), alpha=self.discrepancy_weight
+            )
         return logits
 
     def criterion(self) -> Tensor:

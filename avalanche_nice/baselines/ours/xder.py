@@ -14,6 +14,7 @@ from avalanche_nice.baselines.ours.views import random_crops
 from avalanche_nice.baselines.shared.memory import at_most, rank_in_group
 from avalanche_nice.strategies.internals import criterion_of
 from avalanche_nice.training.checks import check_labels, evaluating
+from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.settings import NonNegative, Positive, Several, checks_settings
 
 CONTRASTED_ENTRIES = 64
@@ -81,7 +82,8 @@ class XDER(ReplayStrategy):
             batches |= {"first": self._replayed(first), "second": self._replayed(second)}
         if len(blocks.future) and self.contrastive_weight:
             batches["views"], view_labels = self._contrasted_views()
-        outputs = self._run(batches)
+        with self._in_training_precision():
+            outputs = self._run(batches)
 
         self._terms: list[Tensor] = []
         rows, labels = outputs["stream"], self.mb_y
@@ -142,7 +144,7 @@ class XDER(ReplayStrategy):
             x = torch.cat(list(batches.values()))
             parts = x.split(CPU_PASS_SIZE if x.is_cpu else len(x))
             # Copies, since a first layer may work in place, which autograd forbids on these views.
-            joined = torch.cat([self.model(part.clone()) for part in parts])
+            joined = torch.cat([logits_of(self.model, part.clone()) for part in parts])
             return dict(zip(batches, joined.split(list(map(len, batches.values()))), strict=True))
         # One pass updates the running statistics, on old and new classes in proportion.
         tracked, padded = "stream", dict(batches)
@@ -177,7 +179,7 @@ class XDER(ReplayStrategy):
     def _start_episode(self) -> None:
         assert self.samples is not None
         with evaluating(self.model):
-            outputs = self.model(self.samples.example.clone())
+            outputs = logits_of(self.model, self.samples.example.clone())
         if (outputs.logsumexp(1).abs() < 1e-5).all():
             raise ValueError(
                 "x-DER edits logits by their sign and size, and this model returns log-probabilities; "

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from avalanche_nice.training.checks import check_not_compiled, evaluating
+from avalanche_nice.training.inputs import logits_of
 
 
 class Passes:
@@ -18,14 +19,14 @@ class Passes:
 
     def __call__(self, x: Tensor, *, update_statistics: bool = True) -> Tensor:
         if not self.norms or (update_statistics and len(x) > 1):
-            return self.model(x)
+            return logits_of(self.model, x)
         # One sample has no batch statistics, so it is normalised with the running ones.
         switch = "training" if len(x) == 1 else "track_running_stats"
         changed = [norm for norm in self.norms if norm.training and getattr(norm, switch)]
         for norm in changed:
             setattr(norm, switch, False)
         try:
-            return self.model(x)
+            return logits_of(self.model, x)
         finally:
             for norm in changed:
                 setattr(norm, switch, True)
@@ -41,7 +42,7 @@ def output_layer_name(model: nn.Module, example: Tensor) -> str:
                 hooks.enter_context(
                     layer.register_forward_hook(lambda _, __, out, name=name: calls.append((name, out)))
                 )
-        logits = model(example.clone())
+        logits = logits_of(model, example.clone())
     if not calls or calls[-1][1].shape != logits.shape:
         raise ValueError(
             "This method reads the features in front of the output layer, so the model must end in a "

@@ -12,7 +12,9 @@ from avalanche_nice.nice.episode import EpisodeData, RowCache
 from avalanche_nice.nice.steps.damping import DampedWeights, Damping
 from avalanche_nice.nice.steps.statistics import is_ours
 from avalanche_nice.training.graphs import GraphedStep, constants_of
+from avalanche_nice.training.inputs import logits_in
 from avalanche_nice.training.mirror import MirroredOptimizer
+from avalanche_nice.training.precision import Precision, computing_in
 from avalanche_nice.training.samples import Samples
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
@@ -92,6 +94,7 @@ class CompactStep:
         optimizer: torch.optim.Optimizer,
         logits_for_loss: Callable[[Tensor], Tensor],
         damping: Damping,
+        precision: Precision,
     ) -> None:
         data = mature.data
         ages, self._samples = data.network.ages, data.samples
@@ -107,7 +110,9 @@ class CompactStep:
 
         def gradients(rows: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
             x, y = batch or (None, labels.index_select(0, rows))
-            output = logits_for_loss(forward(*provide(rows, x))[0])
+            with computing_in(precision, data.samples.device):
+                (own,) = forward(*provide(rows, x))
+            output = logits_for_loss(logits_in(own))
             loss = self._loss_function(output, y)
             loss.backward()
             return output.detach(), loss.detach()

@@ -1,5 +1,6 @@
 """Keeping the batch-norm statistics of neurons that are not learning, in train mode too."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from avalanche_nice.neurons.graph import NeuronGraph
 from avalanche_nice.nice.ages import learning_rows
 
 
-def fix_statistics(graph: NeuronGraph, ages: Tensor) -> None:
-    """Until `release_statistics`, only the learners' channels follow the batch."""
+def fix_statistics(graph: NeuronGraph, ages: Tensor, held: list[nn.Module]) -> None:
+    """Until `release_statistics`, only the learners' channels follow the batch, and none of `held`."""
     for operation, rows in learning_rows(graph, ages).items():
         if isinstance(operation.module, BATCH_NORMS):
             _fix(operation.module, ~rows)
-    for norm in _norms_of(graph.front):
+    for norm in _norms_among(held):
         _fix(norm, torch.ones(norm.num_features, dtype=torch.bool))
 
 
@@ -102,4 +103,8 @@ def _fix(norm: nn.Module, fixed: Tensor) -> None:
 
 
 def _norms_of(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(each, BATCH_NORMS) and each.track_running_stats]
+    return _norms_among(model.modules())
+
+
+def _norms_among(modules: Iterable[nn.Module]) -> list[Any]:
+    return [each for each in modules if isinstance(each, BATCH_NORMS) and each.track_running_stats]

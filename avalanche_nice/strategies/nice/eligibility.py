@@ -12,7 +12,7 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche_nice.nice.steps.compact import reason_against_compact_step
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.internals import STEP_METHODS, criterion_of
-from avalanche_nice.strategies.nice.plugins import AgingPlugin
+from avalanche_nice.strategies.nice.plugins import AgingPlugin, learner_of
 from avalanche_nice.training.batches import Batches
 
 _ITERATION_HOOKS = ("before_training_iteration", "after_training_iteration")
@@ -29,6 +29,8 @@ _STEP_HOOKS = (
 def reason_for_masked_step(strategy: Strategy, base: type) -> str | None:
     """Why this strategy needs the whole model in each step, or None. `base` has the fast path."""
     optimizer, loader = strategy.optimizer, strategy.dataloader
+    if (network := learner_of(strategy).network) is not None and network.front_learns:
+        return "the model's front learns in this episode"
     if not isinstance(loader, Batches) or loader.samples is not strategy.samples:
         return "a plugin replaced the data loader"
     if reason := reason_against_compact_step(

@@ -20,6 +20,7 @@ from avalanche_nice.strategies.guards import check_labels_do_not_restart
 from avalanche_nice.strategies.internals import criterion_of, is_stopping
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.training.checks import check_model
+from avalanche_nice.training.inputs import logits_in, logits_of
 from avalanche_nice.training.randomness import random_state, set_random_state
 from avalanche_nice.training.samples import Samples
 
@@ -94,13 +95,14 @@ class AgingPlugin(SupervisedPlugin):
 
     def after_forward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         phases = self.learner.require_phases()
-        strategy.mb_output = phases.logits_for_loss(phases.own_logits(strategy.mb_output))
+        phases.release_front()
+        strategy.mb_output = phases.logits_for_loss(phases.own_logits(logits_in(strategy.mb_output)))
 
     def after_backward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.require_phases().masked_step().mask_gradients()
 
     def before_update(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
-        self.learner.require_phases().masked_step().damped.enter()
+        self.learner.require_phases().masked_step().before_update()
 
     def after_update(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.require_phases().masked_step().restore_weights()
@@ -161,7 +163,7 @@ class ContextPlugin(SupervisedPlugin):
             self._hits += _count_hits(predictor, scores, labels)
         else:
             # Periodic evaluation starts before the first episode.
-            output = torch.zeros_like(strategy.model(strategy.mb_x)).log_softmax(1)
+            output = torch.zeros_like(logits_of(strategy.model, strategy.mb_x)).log_softmax(1)
         self._has_answered = True
         # A head that grows may not have reached these labels yet.
         can_grow = learner.growth.is_automatic or has_incremental_head(strategy.model)

@@ -14,7 +14,6 @@ from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
 from avalanche_nice.nice.learner import EPOCHS, LEAST_SAMPLES, LEAST_STEPS, Learner, enough_epochs
 from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
-from avalanche_nice.serving.export import export
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import criterion_of, is_stopping
@@ -23,8 +22,11 @@ from avalanche_nice.strategies.nice.eligibility import (
     reads_model_each_step,
     reason_for_masked_step,
 )
+from avalanche_nice.strategies.nice.exporting import export_any
 from avalanche_nice.strategies.nice.plugins import AgingPlugin, ContextPlugin, learner_of, publish_summary
 from avalanche_nice.training.checks import require_at_least
+from avalanche_nice.training.inputs import as_inputs
+from avalanche_nice.training.precision import Precision
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES
 
 
@@ -40,6 +42,7 @@ class NICE(Strategy):
         something needs it, and `masked_step_reason` says what.
     """
 
+    takes_dicts = True
     train_epochs: int
     _extra_epochs = 0
 
@@ -68,6 +71,7 @@ class NICE(Strategy):
         evaluator: Any = default_evaluator,
         eval_every: int = -1,
         peval_mode: str = "epoch",
+        precision: Precision = "float32",
     ) -> None:
         if least_steps is None:
             has_schedule = any(isinstance(plugin, LRSchedulerPlugin) for plugin in plugins or ())
@@ -96,7 +100,9 @@ class NICE(Strategy):
             evaluator=evaluator,
             eval_every=eval_every,
             peval_mode=peval_mode,
+            precision=precision,
         )
+        self.learner.precision = precision
         self.learner.epochs_per_phase(train_epochs)
         self.least_steps = least_steps
         self.cache_bytes = cache_bytes
@@ -122,6 +128,7 @@ class NICE(Strategy):
         """One probability for each label; the largest is that of `predict`'s answer."""
         if episode is None:
             return self._infer(self.scores, x).exp()
+        x = as_inputs(x)
         episodes, known = torch.as_tensor(episode).long(), len(self.episode_classes)
         if episodes.shape not in ((), (len(x),)) or not ((episodes >= 0) & (episodes < known)).all():
             raise ValueError(f"episode must be an index below {known}, or one such index for each input.")
@@ -139,7 +146,7 @@ class NICE(Strategy):
     def activations(self, x: Any) -> dict[str, Tensor]:
         """For each layer, every neuron's mean activation on each input."""
         network = self.learner.require_network()
-        graph = network.graph_for(x.shape[1:])
+        graph = network.graph_for(as_inputs(x).shape[1:])
         widths = {name: recording.operation.shape[0] for name, recording in graph.recordings.items()}
         reader = network.reader(
             [Tap(name, torch.arange(n), MeanActivation()) for name, n in widths.items()], graph
@@ -157,7 +164,7 @@ class NICE(Strategy):
     def export(self) -> nn.Module:
         """Network and detector as one plain CPU module, from a batch to log-probabilities."""
         network = self.learner.require_network()
-        return export(self.learner.predictor(network.input_shape), network.example())
+        return export_any(self.learner.predictor(network.input_shape), network.example())
 
     def adopt(self, experience: Any) -> None:
         """Take the model, already trained on this experience's classes, as episode 1. No weight changes."""
@@ -187,7 +194,7 @@ class NICE(Strategy):
         return super().model_adaptation(model) if self.is_training else self.model
 
     def forward(self) -> Tensor:
-        return self.model(self.mb_x) if self.is_training else self.context.answer(self)
+        return super().forward() if self.is_training else self.context.answer(self)
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         self.learner.write_back()
