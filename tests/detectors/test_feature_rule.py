@@ -40,8 +40,8 @@ def test_narrow_table_is_joined_by_hidden_units():
     assert grids([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000) == {"x": (8, []), "fc": (64, [])}
 
 
-def test_hidden_units_need_four_samples_each():
-    views = choose_views([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000, 40)
+def test_hidden_units_need_32_samples_each_in_every_class():
+    views = choose_views([layer("x", "input", 8), layer("fc", "hidden", 64)], 3000, 330)
     assert [view.width for view in views] == [8, 10]
 
 

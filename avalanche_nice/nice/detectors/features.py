@@ -18,8 +18,9 @@ _MANY_FEATURES = 1200
 _FEW_FEATURES = 32
 # Fewer channels than this are raw colours or signals; more are a frozen backbone's features.
 _LEAST_BACKBONE_CHANNELS = 16
-# Fully connected units and later episodes' neurons fit their own samples too well to be read with fewer.
-SAMPLES_PER_FEATURE = 4
+# Neurons fit their own samples too well to be read unless each class has so many for every feature.
+SAMPLES_PER_DENSE_UNIT = 32
+SAMPLES_PER_LATER_FEATURE = 4
 # Later episodes may add this many features for each one of episode 1, while a feature has so many bytes.
 LATER_FEATURES = 0.5
 LATER_BYTES = 12
@@ -91,7 +92,7 @@ def signed_root(features: Tensor, is_rooted: Tensor) -> Tensor:
     return torch.where(is_rooted, features.abs().sqrt() * features.sign(), features)
 
 
-def choose_views(layers: Sequence[Layer], bytes_per_class: int, n_samples: int) -> list[View]:
+def choose_views(layers: Sequence[Layer], bytes_per_class: int, smallest_class: int) -> list[View]:
     """Views of the inputs and of episode 1's neurons, which every class is seen through.
 
     A class's bytes are features times directions, so the number of features grows as their square root.
@@ -111,7 +112,7 @@ def choose_views(layers: Sequence[Layer], bytes_per_class: int, n_samples: int) 
     views += pooled
     _refine(dict(zip(pooled, maps, strict=False)), wanted - _width(views))
     # Fully connected layers are the most specialised to episode 1, so they only fill in.
-    room = min(wanted // 2 - _width(views), n_samples // SAMPLES_PER_FEATURE)
+    room = min(wanted // 2 - _width(views), smallest_class // SAMPLES_PER_DENSE_UNIT)
     return views + _coarsest_views([layer for layer in flat if layer.role == "hidden"], room)
 
 

@@ -16,7 +16,7 @@ from avalanche_nice.nice.detectors.calibration import Belief
 from avalanche_nice.nice.detectors.features import (
     LATER_BYTES,
     LATER_FEATURES,
-    SAMPLES_PER_FEATURE,
+    SAMPLES_PER_LATER_FEATURE,
     Features,
     View,
 )
@@ -138,15 +138,20 @@ class GaussianDetector(DecisionRule):
     def _overhead(self) -> int:
         return tensor_bytes([self.views, self.belief.table, self.logit_weights])
 
+    def _smallest_new_class(self, episode: Episode) -> int:
+        new = [label for label in episode.classes if label not in self.records.classes]
+        return min((int((episode.labels == label).sum()) for label in new), default=0)
+
     def _choose_views(self, episode: Episode) -> list[View]:
         inputs = [layer for layer in episode.layers if layer.role == "input"]
         hidden = [layer for layer in episode.layers if layer.role == "hidden"]
         is_first = not any((layer.episodes < episode.number).any() for layer in hidden)
         reads_neurons = episode.is_trained and not self.inputs_only
         views = list(map(View.restore, self._stored_views()))
+        smallest = self._smallest_new_class(episode)
         if not views or (reads_neurons and is_first):
             layers = inputs + (_living_layers(episode, hidden) if reads_neurons else [])
-            chosen = features.choose_views(layers, episode.bytes_per_class, len(episode.labels))
+            chosen = features.choose_views(layers, episode.bytes_per_class, smallest)
             return [view for view in chosen if not views or view.layer not in {each.name for each in inputs}]
         if not reads_neurons or self.first_episode_only:
             return []
@@ -154,7 +159,7 @@ class GaussianDetector(DecisionRule):
         most = min(
             (1 + LATER_FEATURES) * sum(view.width for view in first), episode.bytes_per_class / LATER_BYTES
         )
-        room = min(int(most) - sum(view.width for view in views), len(episode.labels) // SAMPLES_PER_FEATURE)
+        room = min(int(most) - sum(view.width for view in views), smallest // SAMPLES_PER_LATER_FEATURE)
         return features.later_views(first, episode.layers, episode.number, room)
 
     def _add_views(self, views: list[View], parts: list[Tensor], episode: Episode) -> None:
@@ -185,9 +190,9 @@ class GaussianDetector(DecisionRule):
             scores = tempered(densities, self.belief.temperature)[:, columns]
             weight = calibration.best_logit_weight(scores, episode.logits(new, asked).float().cpu(), answers)
             # The network has seen these samples, which flatters it the more, the fewer a class has.
-            fewest = min(int((episode.labels == label).sum()) for label in new)
+            smallest = self._smallest_new_class(episode)
             width = sum(View.restore(stored).width for stored in self.views[0])
-            self.logit_weights[-1] = weight * fewest / (fewest + width)
+            self.logit_weights[-1] = weight * smallest / (smallest + width)
 
 
 class _Answer(nn.Module):
