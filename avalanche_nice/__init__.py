@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_nice.baselines import FDR, XDER, TAMiL
+    from avalanche_nice.serving.classifier import NICEClassifier
     from avalanche_nice.sleep import sleep_once
     from avalanche_nice.strategies.checkpoint import load_checkpoint, save_checkpoint
     from avalanche_nice.strategies.nice import NICE, AgingPlugin, ContextPlugin
@@ -18,6 +19,7 @@ __all__ = [
     "XDER",
     "AgingPlugin",
     "ContextPlugin",
+    "NICEClassifier",
     "Sleep",
     "SleepPlugin",
     "TAMiL",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "baselines": ("FDR", "XDER", "TAMiL"),
     "strategies.nice": ("NICE", "AgingPlugin", "ContextPlugin"),
+    "serving.classifier": ("NICEClassifier",),
     "sleep": ("sleep_once",),
     "strategies.sleep": ("Sleep", "SleepPlugin"),
     "strategies.checkpoint": ("load_checkpoint", "save_checkpoint"),

@@ -1,6 +1,8 @@
 import os
+from functools import cache
 
 import pytest
+import tiny_backbones
 import torch
 from hypothesis import settings
 
@@ -20,3 +22,10 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """From timm, vit or bert to the folder of a tiny one."""
+    root = tmp_path_factory.mktemp("backbones")
+    return cache(lambda kind: getattr(tiny_backbones, f"save_{kind}")(root / kind))

@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LEVELS = [
     {"training"},
     {"neurons"},
-    {"data", "models"},
+    {"models"},
+    {"data"},
     {"nice", "sleep"},
     {"serving"},
     {"strategies"},

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from avalanche_nice.cli import comparisons, saved_runs, sleep, studies
+from avalanche_nice.cli import classifiers, comparisons, sleep, studies
 from avalanche_nice.experiments.terminal import tidy_warnings
 
 # The packages of the optional extras, by the name that Python fails to import.
@@ -17,10 +17,11 @@ _RESTARTS = "This command keeps no unfinished work; run it again from the start.
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="avalanche-nice", description="Compare, tune and use continual learning methods."
+        prog="avalanche-nice",
+        description="Train a classifier that keeps learning, and compare continual learning methods.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (comparisons, saved_runs, studies, sleep):
+    for module in (classifiers, comparisons, studies, sleep):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     tidy_warnings()

@@ -48,6 +48,9 @@ def add_config_options(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="your own .npz, CSV file or image folder, in place of the config's data",
     )
+    add(
+        "--backbone", metavar="NAME", help="embed images or text first: a Hugging Face name, a folder or auto"
+    )
     add_set_option(parser, "change config keys, such as epochs=5 or settings.nice.lr=1e-3")
     add_device_option(parser)
     add("--out", metavar="DIR", type=Path, help="the output folder (default: results/CONFIG)")
@@ -83,6 +86,8 @@ def config_of(arguments: Namespace, defaults: dict[str, Any] | None = None) -> "
 
     given = {key: value for key in ("methods", "seeds", "budgets") if (value := getattr(arguments, key))}
     data: dict[str, Any] = {"root": arguments.data_root} if arguments.data_root else {}
+    if arguments.backbone:
+        data["backbone"] = arguments.backbone
     if arguments.dataset:
         data |= {"source": str(Path(arguments.dataset).expanduser().absolute()), "test": None, "options": {}}
         given["name"] = None

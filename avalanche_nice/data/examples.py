@@ -6,7 +6,7 @@ import re
 import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
@@ -15,8 +15,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-# A table's feature columns: None for a number, or the category of each one-hot input of a text column.
-Columns = dict[str, list[str] | None]
+from avalanche_nice.data.tables.kinds import DateOrder
+from avalanche_nice.models.backbones import Backbone
+
+# A table's feature columns: None for a number or a date, the category of each one-hot input, or for free
+# text the length of its vector.
+Columns = dict[str, list[str] | int | None]
 ClassKey = str | Decimal
 
 _CHUNK_BYTES = 32 * 2**20
@@ -32,6 +36,11 @@ class Conventions:
     label_column: str | None = None
     # The value of white in images of more than 8 bits.
     white: int = 255
+    dates: dict[str, DateOrder | None] = field(default_factory=dict)
+    # What stands in for a missing value, for each input of a table.
+    fills: Sequence[float] | None = None
+    # What turned the images, or a table's free text, into vectors.
+    backbone: Backbone | None = None
 
 
 @dataclass(frozen=True)
@@ -45,10 +54,12 @@ class Examples:
     inputs: np.ndarray
     labels: np.ndarray
     columns: Columns | None = None
-    conventions: Conventions = Conventions()
+    conventions: Conventions = field(default_factory=Conventions)
     name: str = ""
     label_origin: str = ""
     notes: tuple[str, ...] = ()
+    # Of what went into a backbone, whose last bits vary with the device and the threads.
+    raw_digest: str = ""
 
     @cached_property
     def extremes(self) -> np.ndarray:
@@ -87,7 +98,8 @@ class Source:
             codes, names = pd.factorize(part.labels)
             header = [part.inputs.shape, part.inputs.dtype.str, part.columns, names.tolist()]
             digest.update(json.dumps(header).encode())
-            for chunk in chain([codes], chunks_of(part.inputs)):
+            digest.update(part.raw_digest.encode())
+            for chunk in chain([codes], () if part.raw_digest else chunks_of(part.inputs)):
                 digest.update(np.ascontiguousarray(chunk).data)
         return digest.hexdigest()
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from avalanche_nice.data.examples import Columns, Conventions, Examples
+from avalanche_nice.models.backbones import Backbone
 
 # Pixels run to 1, to 255 or beyond. Resampling can overshoot a little.
 _TOPS = (1, 255, 65535)
@@ -34,7 +35,10 @@ class InputFormat:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "InputFormat":
         """The reverse of `dataclasses.asdict`."""
-        return replace(cls(**values), conventions=Conventions(**values["conventions"]))
+        backbone = (stored := values["conventions"].get("backbone")) and Backbone(**stored)
+        return replace(
+            cls(**values), conventions=replace(Conventions(**values["conventions"]), backbone=backbone)
+        )
 
     @property
     def sample_bytes(self) -> int:
@@ -53,6 +57,8 @@ class InputFormat:
 
     def check(self, examples: Examples, name: str, check_range: bool = True) -> None:
         shape, dtype = examples.inputs.shape[1:], examples.inputs.dtype.name
+        if (backbone := self.conventions.backbone) and not examples.conventions.backbone:
+            raise ValueError(f"{name} holds no {backbone.reads}, which this model's backbone reads.")
         if shape != self.shape:
             raise ValueError(
                 f"{name} has inputs of {dtype} {shape}, and the training inputs are "
@@ -78,7 +84,7 @@ def _are_pixels(examples: Examples) -> bool:
     """Images and bytes are. So are rows in which many columns span the whole of 0 to 1, or of 0 to 255."""
     if examples.inputs.ndim > 2 or examples.inputs.dtype == np.uint8:
         return True
-    if any((examples.columns or {}).values()):
+    if examples.conventions.backbone or any((examples.columns or {}).values()):
         return False
     (low, high), spans = _range(examples), np.ptp(examples.extremes, axis=0)
     reaches_both_ends = any(0 <= low <= 0.1 * top and 0.8 * top <= high <= top for top in _TOPS)

@@ -1,12 +1,13 @@
 """Decoding image files of any size, depth and colour mode into one array of bytes."""
 
 import math
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat
 
 from avalanche_nice.data.examples import collect
+from avalanche_nice.models.backbones import Resize
 
 IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg"),
@@ -32,11 +34,12 @@ _SIDEWAYS = (5, 6, 7, 8)
 _NEARLY_WHITE = 230
 
 
-def common_form(files: Sequence[Path], size: int | tuple[int, int] | None) -> tuple[tuple[int, ...], int]:
+def common_form(files: Sequence[Any], size: int | tuple[int, int] | None) -> tuple[tuple[int, ...], int]:
     """A shape (channels, height, width) that suits these files, and their value of white."""
     headers, white = [], _WHITES[0]
     for file in files:
-        with _opened(file) as image:
+        is_file = isinstance(file, str | os.PathLike)
+        with _opened(file) if is_file else nullcontext(picture_of(file, 0)) as image:
             if (values := _deep_values(image, file)) is not None:
                 white = max(white, _white_of(values))
             headers.append(
@@ -62,7 +65,7 @@ def count_colour(files: Sequence[Path]) -> int:
 
 
 def read_images(
-    files: Sequence[Path], shape: Sequence[int], memory_limit: int, white: int = 255
+    files: Sequence[Any], shape: Sequence[int], memory_limit: int, white: int = 255
 ) -> np.ndarray:
     """The files as uint8 (count, channels, height, width). `white` is for images of more than 8 bits."""
     needed, folder = len(files) * math.prod(shape), tempfile.gettempdir()
@@ -84,6 +87,32 @@ def read_images(
     return collect(chunks(), memory_limit)
 
 
+def picture_of(source: Any, side: int, white: int = 255) -> Image.Image:
+    """A file, a Pillow image or an array of bytes as an upright, opaque picture with 8 bits a channel.
+
+    A file may come smaller than it is, though still large enough for `side` pixels each way.
+    """
+    if isinstance(source, str | os.PathLike):
+        with _opened(Path(source)) as image:
+            # JPEG can decode straight to a fraction of its size.
+            image.draft(None, (2 * side, 2 * side))
+            return _plain(image, _deep_values(image, Path(source)), white)
+    if not isinstance(source, Image.Image):
+        source = _from_array(np.asarray(source))
+    return _plain(source, _deep_values(source, None), white)
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
+        pixels = np.moveaxis(pixels, 0, 2)
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(
+            "An image is a file, a Pillow image, or uint8 pixels with 1, 3 or 4 channels, and not "
+            f"{pixels.dtype} {pixels.shape}."
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
 def _upright_sides(image: Image.Image) -> tuple[int, int]:
     # Pillow gives the size of a TIFF as it stands upright.
     is_sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
@@ -94,25 +123,17 @@ def _is_colour(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) != "L"
 
 
-def _decode_all(files: Sequence[Path], shape: Sequence[int], white: int) -> np.ndarray:
-    return np.stack([_decode(file, shape, white) for file in files])
-
-
-def _decode(file: Path, shape: Sequence[int], white: int) -> np.ndarray:
+def _decode_all(files: Sequence[Any], shape: Sequence[int], white: int) -> np.ndarray:
     channels, height, width = shape
-    with _opened(file) as image:
-        # JPEG can decode straight to a fraction of its size.
-        image.draft(None, (2 * max(height, width),) * 2)
-        if (values := _deep_values(image, file)) is None:
-            ImageOps.exif_transpose(image, in_place=True)
-        else:
-            image = _as_bytes(values, max(white, _white_of(values)))
-        if image.has_transparency_data:
-            image = _on_a_background(image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize(
-            (width, height), Image.Resampling.BILINEAR
-        )
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    resize, mode = Resize(height, width), "L" if channels == 1 else "RGB"
+    return np.stack([resize(picture_of(file, max(height, width), white).convert(mode)) for file in files])
+
+
+def _plain(image: Image.Image, values: np.ndarray | None, white: int) -> Image.Image:
+    image = (
+        ImageOps.exif_transpose(image) if values is None else _as_bytes(values, max(white, _white_of(values)))
+    )
+    return _on_a_background(image.convert("RGBA")) if image.has_transparency_data else image
 
 
 def _as_bytes(values: np.ndarray, white: int) -> Image.Image:
@@ -126,9 +147,9 @@ def _on_a_background(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
 
 
-def _deep_values(image: Image.Image, file: Path) -> np.ndarray | None:
+def _deep_values(image: Image.Image, file: Path | None) -> np.ndarray | None:
     """The upright pixels of a newly opened image, if it has more than 8 bits a channel."""
-    if image.mode in ("RGB", "RGBA") and (tiles := _low_byte_tiles(image)):
+    if file and image.mode in ("RGB", "RGBA") and (tiles := _low_byte_tiles(image)):
         # Pillow keeps only the high bytes of 16-bit colour. In the other byte order it keeps the low ones.
         with Image.open(file, formats=[str(image.format)]) as again:
             again.tile = tiles

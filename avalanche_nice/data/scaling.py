@@ -1,13 +1,15 @@
 """Scaling raw inputs for a model, by what was measured before it began to train."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from avalanche_nice.data.examples import Examples, Source
-from avalanche_nice.data.splits import Split
+from avalanche_nice.data.splits import Rows, Split
 
 _MOST_VALUES_MEASURED = 2**24
 # No measurement lies this many deviations out.
@@ -36,23 +38,30 @@ class Scaling(nn.Module):
     def before_training(cls, source: Source, split: Split, normalize: str, joint: bool = False) -> "Scaling":
         """A user's data is measured on the first episode. The papers measure all that they train on."""
         rows = split.train if joint or source.is_standard else split.train.of_classes(split.episodes[0])
+        # Measured on a few classes, a scale for each feature would harm a backbone's vectors.
+        if source.train.conventions.backbone and normalize == "standard" and _is_all_embedded(source.train):
+            normalize = "common"
         scaling = cls.fitted(source.train.inputs, rows.indices, normalize)
         if source.is_standard:
             return scaling
         for part in source.parts:
             scaling.check(part, part.name)
         # Bytes are bounded, and colour augmentation must be able to undo their scaling.
-        if normalize != "none" and source.train.inputs.dtype != np.uint8:
+        if normalize not in ("none", "common") and source.train.inputs.dtype != np.uint8:
             scaling.knee = torch.tensor(_KNEE)
         return scaling
 
     @classmethod
     def fitted(cls, inputs: np.ndarray, rows: np.ndarray, normalize: str) -> "Scaling":
-        """Measured on evenly spaced training `rows`."""
+        """Measured on evenly spaced training `rows`. "common" divides all values by their one mean size."""
         is_bytes = inputs.dtype == np.uint8
         if normalize == "none" or (normalize == "unit" and is_bytes):
             return cls(torch.tensor(0.0), torch.tensor(1.0 if normalize == "none" else 255.0))
         sample = inputs[rows[:: math.ceil(len(rows) * inputs[0].size / _MOST_VALUES_MEASURED)]]
+        if normalize == "common":
+            return cls(
+                torch.tensor(0.0), torch.tensor(np.square(sample, dtype=float).mean() ** 0.5 or 1).float()
+            )
         # Flat bytes are pixels, which share one scale.
         axes = (0, 1) if is_bytes and inputs.ndim == 2 else (0, *range(2, inputs.ndim))
         low, high = (extreme(axes, keepdims=True)[0].astype(float) for extreme in (sample.min, sample.max))
@@ -86,3 +95,26 @@ class Scaling(nn.Module):
 
     def read(self, inputs: np.ndarray, rows: np.ndarray | slice | int) -> Tensor:
         return self.forward(torch.from_numpy(np.array(inputs[rows], dtype=np.float32, order="C")))
+
+
+class ScaledRows(Dataset):
+    """Some rows of a raw array. They stay raw, in memory or on disk, and are scaled as they are read."""
+
+    def __init__(self, rows: Rows, names: Sequence[str | None], scaling: Scaling) -> None:
+        self.inputs, self.rows, self.scaling = rows.examples.inputs, rows.indices, scaling
+        label_of = {name: label for label, name in enumerate(names)}
+        self.targets = [label_of[name] for name in rows.labels]
+        self.labels = torch.tensor(self.targets, dtype=torch.int64)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.scaling.read(self.inputs, self.rows[index]), self.targets[index]
+
+    def read_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return self.scaling.read(self.inputs, self.rows[indices.numpy()]), self.labels[indices]
+
+
+def _is_all_embedded(examples: Examples) -> bool:
+    return all(isinstance(own, int) for own in (examples.columns or {}).values())

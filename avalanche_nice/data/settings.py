@@ -14,6 +14,8 @@ from pydantic import (
     Tag,
 )
 
+from avalanche_nice.data.tables.kinds import DateOrder
+
 # Where the data lies and how it is held change no result.
 LOCATION_KEYS = {"source", "test", "root", "memory_limit_mb"}
 
@@ -49,16 +51,25 @@ class DataSettings(BaseModel):
     train_per_episode: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
     normalize: Literal["standard", "unit", "none"] = "standard"
+    backbone: str | None = None
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
     label_column: ColumnName | None = None
     ignore_columns: list[ColumnName] = []
+    text_columns: list[ColumnName] = []
+    date_order: DateOrder | None = None
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8-sig"
     # It lifts a refusal for one command and changes no result, so it is never stored.
     check_range: bool = Field(True, exclude=True)
+    # Where the backbone computes. The commands set it from --device.
+    device: str = Field("cpu", exclude=True)
+
+    @property
+    def has_backbone(self) -> bool:
+        return self.backbone not in (None, "none")
 
     def without_paths(self) -> "DataSettings":
         """For a file that goes to other people: the data's names, and not where it lay."""
@@ -67,6 +78,8 @@ class DataSettings(BaseModel):
             for key, value in self.options.items()
         }
         names = {"source": Path(self.source).name, "test": self.test and Path(self.test).name}
+        if self.backbone and Path(self.backbone).is_absolute():
+            names["backbone"] = Path(self.backbone).name
         return self.model_copy(update=names | {"root": None, "options": options})
 
     @property

@@ -1,6 +1,7 @@
 """What was understood of a user's data, to show before training and to keep with the run."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
@@ -46,11 +47,20 @@ class DataSummary(BaseModel):
 
 
 def _features(examples: Examples) -> list[str]:
+    backbone = examples.conventions.backbone
+    through = backbone and f"{backbone.reads} through {Path(backbone.name).name}"
+
+    def described(name: str, own: list[str] | int | None) -> str:
+        if isinstance(own, list):
+            return f"{name} ({len(own) - own.count(SPARE)} categories)"
+        return (
+            f"{name} ({through})" if own else f"{name} (date)" if name in examples.conventions.dates else name
+        )
+
     if examples.columns is not None:
-        return [
-            name if own is None else f"{name} ({len(own) - own.count(SPARE)} categories)"
-            for name, own in examples.columns.items()
-        ]
+        return [described(name, own) for name, own in examples.columns.items()]
+    if through:
+        return [f"{through}, {examples.inputs.shape[1]} values each"]
     shape, (low, high) = examples.inputs.shape[1:], (examples.extremes.min(), examples.extremes.max())
     form = f"{' x '.join(map(str, shape))} values"
     if len(shape) == 3 and shape[0] in (1, 3):

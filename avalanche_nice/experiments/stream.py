@@ -1,38 +1,17 @@
 """Split and scaled data as a class-incremental stream for Avalanche."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import pandas as pd
 import torch
 from avalanche.benchmarks import NCScenario
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from avalanche_nice.data.examples import Source
 from avalanche_nice.data.formats import InputFormat
-from avalanche_nice.data.scaling import Scaling
+from avalanche_nice.data.scaling import ScaledRows, Scaling
 from avalanche_nice.data.settings import DataSettings
-from avalanche_nice.data.splits import Rows, Split, split_source
+from avalanche_nice.data.splits import Split, split_source
 from avalanche_nice.strategies.internals import as_benchmark_dataset
-
-
-class ScaledRows(Dataset):
-    """Some rows of a raw array. They stay raw, in memory or on disk, and are scaled as they are read."""
-
-    def __init__(self, rows: Rows, names: Sequence[str], scaling: Scaling) -> None:
-        self.inputs, self.rows, self.scaling = rows.examples.inputs, rows.indices, scaling
-        self.labels = torch.tensor(pd.Index(names).get_indexer(rows.labels), dtype=torch.int64)
-        self.targets: list[int] = self.labels.tolist()
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.scaling.read(self.inputs, self.rows[index]), self.targets[index]
-
-    def read_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        return self.scaling.read(self.inputs, self.rows[indices.numpy()]), self.labels[indices]
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,12 @@
 
 import copy
 import os
-import pickle
-import zipfile
 from collections import deque
 from collections.abc import Mapping, Sized
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
 from avalanche.training.plugins.clock import Clock
@@ -18,18 +15,22 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from avalanche_nice.serving.files import (
+    CHECKPOINT_VERSION,
+    FilePath,
+    check_version,
+    read_contents,
+    write_contents,
+)
 from avalanche_nice.strategies.forgetting import Pairing, forgetting_records
 from avalanche_nice.strategies.internals import TEMPLATE_ATTRIBUTES
 from avalanche_nice.strategies.state import capture_state, restore_state, stateful_parts
-from avalanche_nice.training.files import atomic_path
 from avalanche_nice.training.randomness import preserved_randomness, random_state, set_random_state
 
 FORMAT = "avalanche-nice checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = CHECKPOINT_VERSION
 
 _SAVED_OR_SHORT_LIVED = (Clock, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin)
-
-FilePath = str | os.PathLike[str]
 
 
 def save_checkpoint(
@@ -47,11 +48,7 @@ def save_checkpoint(
         "pairing": vars(getattr(strategy, "pairing", Pairing())),
         **capture_state(strategy),
     }
-    with atomic_path(path) as draft:
-        with draft.open("wb") as file:
-            torch.save(contents, file)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
-            raise ValueError(f"Cannot save {unsafe[0]}: a checkpoint holds tensors and plain values only.")
+    write_contents(contents, path)
 
 
 def load_checkpoint(strategy: SupervisedTemplate, path: FilePath) -> dict[str, Any]:
@@ -82,23 +79,10 @@ def read_extra(path: FilePath) -> dict[str, Any]:
 
 
 def _read(path: FilePath) -> dict[str, Any]:
-    name = os.fspath(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():
-                raise zipfile.BadZipFile(f"{member} fails its checksum")
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, RuntimeError) as error:
-        raise ValueError(f"{name} is truncated, damaged or not a checkpoint ({error}).") from error
-    except pickle.UnpicklingError as error:
-        raise ValueError(f"{name} holds Python objects, so it was not written by save_checkpoint.") from error
-    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise ValueError(f"{name} was not written by avalanche_nice.save_checkpoint.")
-    if contents["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{name} has format version {contents['version']}, newer than this release's "
-            f"{FORMAT_VERSION}; upgrade avalanche_nice."
-        )
+    contents = read_contents(path)
+    if contents.get("format") != FORMAT:
+        raise ValueError(f"{os.fspath(path)} was not written by avalanche_nice.save_checkpoint.")
+    check_version(contents, FORMAT_VERSION, path)
     return contents
 
 

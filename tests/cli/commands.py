@@ -35,7 +35,9 @@ def write_project(folder):
 
 
 def run(command, *more):
-    has_device = command.split()[0] not in ("report", "export") and "--device" not in command
+    has_device = (
+        command.split()[0] not in ("report", "export", "forget", "rename") and "--device" not in command
+    )
     return main([*command.split(), *map(str, more), *["--device", "cpu"] * has_device])
 
 

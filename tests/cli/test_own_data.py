@@ -11,6 +11,7 @@ import pytest
 from commands import results, run, saved_run
 from PIL import Image
 
+from avalanche_nice.serving.files import read_contents
 from avalanche_nice.strategies.checkpoint import read_extra
 
 TESTS = Path(__file__).parents[1]
@@ -110,7 +111,7 @@ def test_a_new_category_is_named_and_learned(train, output):
     printed = output("predict new.pt", coast)
     assert set(answers(printed)["label"]) <= {"gull", "tern"}
     assert "new categories" not in printed.err
-    assert [*read_extra("new.pt")["later_data"][0]["classes"]] == ["gull", "tern"]
+    assert [*read_contents("new.pt")["extra"]["later_data"][0]["classes"]] == ["gull", "tern"]
     assert str(FILES).encode() not in Path("new.pt").read_bytes()
 
 

@@ -17,8 +17,9 @@ import pytest
 from commands import NAMES, run, saved_run, write_project, write_table
 from torch.onnx._internal.exporter import _onnx_program
 
+from avalanche_nice import NICEClassifier
 from avalanche_nice.experiments.config.files import load_config
-from avalanche_nice.experiments.running.saved import open_saved
+from avalanche_nice.nice.learner import Learner
 from avalanche_nice.strategies.base import Strategy
 
 WRITERS = [
@@ -28,6 +29,7 @@ WRITERS = [
     "forget-relearn small.yaml --methods nice --out place/out",
     "activations small.yaml --out place/out",
     "sleep-paper case-study --out place/out",
+    "train more.csv --out place/new.pt",
     "learn saved.pt more.csv --out place/new.pt",
     "export saved.pt --out place/model.pt2",
 ]
@@ -53,14 +55,19 @@ def before_training(monkeypatch):
     """Makes something happen when an episode is about to be learned."""
 
     def arrange(event):
-        train = Strategy.train
+        usual = {(Strategy, "train"): Strategy.train, (Learner, "learn"): Learner.learn}
 
-        def interrupted(*arguments):
-            monkeypatch.setattr(Strategy, "train", train)
-            event()
-            return train(*arguments)
+        def interrupted(method):
+            def call(*arguments, **options):
+                for place, each in usual.items():
+                    monkeypatch.setattr(*place, each)
+                event()
+                return method(*arguments, **options)
 
-        monkeypatch.setattr(Strategy, "train", interrupted)
+            return call
+
+        for place, method in usual.items():
+            monkeypatch.setattr(*place, interrupted(method))
 
     return arrange
 
@@ -103,8 +110,8 @@ def test_two_learn_commands_with_one_out_both_keep_their_result(before_training,
     before_training(lambda: run("learn saved.pt eels.csv --out new.pt"))
     assert run("learn saved.pt more.csv --out new.pt") == 1
     assert "result is new-1/new.pt" in the_error(capsys)
-    assert open_saved(Path("new.pt")).class_names == NAMES[:5]
-    assert open_saved(Path("new-1/new.pt")).class_names == NAMES
+    assert NICEClassifier.load("new.pt").classes_.tolist() == NAMES[:5]
+    assert NICEClassifier.load("new-1/new.pt").classes_.tolist() == NAMES
 
 
 def test_a_comparison_leaves_someone_elses_files_alone(capsys):

@@ -69,9 +69,13 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (PLAIN + "\n4,,dog\n", "row 5, column 'mass': the value is missing"),
-        (PLAIN + "4,5,\n", "row 4, column 'label': the value is missing"),
-        (PLAIN + "4,n/a,dog\n", "row 4, column 'mass': 'n/a' is not a finite number"),
+        (PLAIN + "\n4,5,\n", "row 5, column 'label': the value is missing"),
+        (
+            "on,label\n2024-01-05,a\n2024-01-06,a\n2024-13-01,b\n",
+            "row 4, column 'on': '2024-13-01' is not a date",
+        ),
+        ("on,label\n03/04/2024,a\n", "set data.date_order"),
+        (PLAIN + "4,heavy,dog\n", "row 4, column 'mass': 'heavy' is not a finite number"),
         (PLAIN + "4,1e99,dog\n", "row 4, column 'mass'"),
         (PLAIN + "4,5,6,dog\n", "row 4 has a value in a column without a name"),
         ('a,label\n"1,234",x\n"2,500",y\n', "'1,234' may be a fraction or thousands"),
@@ -108,6 +112,9 @@ def test_options_settle_what_is_ambiguous(read):
     [
         ((FILES / "axes.csv").read_text(), "activity"),
         ("lat,y,kind\n1,2.5,a\n3,4.5,b\n", "kind"),
+        ("size,kind\n1,great tit\n2,blue tit\n", "kind"),
+        ("topic,note\n" + "a,my card\nb,the loan\na,my pin\nb,the loan\n", "topic"),
+        ("category,note\n" + "a,my card\nb,the loan\na,my pin\nb,the loan\n", "category"),
         ("x1,x2,y\n1,2,0\n3,4,1\n", "y"),
         ("x,y\n1,0\n3,1\n", "y"),
         ("label,p1,p2\n" + "1,0,0\n2,0,1\n" * 2, "label"),

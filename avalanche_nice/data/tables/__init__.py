@@ -1,1 +1,1 @@
-"""CSV files: finding their layout, reading their cells, and encoding their text columns."""
+"""Tables: finding their layout, reading their cells, and encoding what is not a number."""

@@ -6,6 +6,7 @@ take in the order in which they are learned. A category without an input of its 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,25 +22,31 @@ def categories_of(parts: Sequence[Examples], classes: Sequence[str]) -> Columns:
     """The categories that occur in the rows of these classes."""
     found = set()
     for part in parts:
-        if any((part.columns or {}).values()):
+        if any(isinstance(own, list) for own in (part.columns or {}).values()):
             in_classes = pd.Series(part.labels).isin(classes).to_numpy()
-            is_used = np.asarray(part.inputs.any(axis=0, where=in_classes[:, None]))
+            # Unlike max, this passes over missing cells.
+            is_used = np.fmax.reduce(part.inputs, axis=0, where=in_classes[:, None], initial=0) > 0
             found |= {each for each, used in zip(_inputs(part.columns or {}), is_used, strict=True) if used}
     return {
-        name: categories and sorted(category for column, category in found if column == name and category)
-        for name, categories in (parts[0].columns or {}).items()
+        name: sorted(each for column, each in found if column == name and each)
+        if isinstance(own, list)
+        else own
+        for name, own in (parts[0].columns or {}).items()
     }
 
 
 def with_spare_inputs(columns: Columns) -> Columns:
-    return {name: own and own + [SPARE] * (_FEWEST_SPARE + len(own)) for name, own in columns.items()}
+    return {
+        name: own + [SPARE] * (_FEWEST_SPARE + len(own)) if isinstance(own, list) else own
+        for name, own in columns.items()
+    }
 
 
 def extended(columns: Columns, more: Columns) -> Columns:
     """`columns` with the new categories of `more` in their spare inputs, as far as those reach."""
     result = dict(columns)
     for name, own in columns.items():
-        if own:
+        if isinstance(own, list):
             new = iter(_missing(more[name], own))
             result[name] = [category or next(new, SPARE) for category in own]
     return result
@@ -59,16 +66,16 @@ def recoded(examples: Examples, columns: Columns, memory_limit: int) -> Examples
 
 
 def describe_new(found: Columns, known: Columns, remark: str) -> tuple[str, ...]:
-    new = {name: _missing(found[name], own) for name, own in known.items() if own}
+    new = {name: _missing(found[name], own) for name, own in known.items() if isinstance(own, list)}
     return tuple(f"new categories of {name!r} {remark}: {listed(each)}" for name, each in new.items() if each)
 
 
-def _missing(categories: list[str] | None, known: list[str]) -> list[str]:
+def _missing(categories: Any, known: list[str]) -> list[str]:
     have = {SPARE, *map(folded, known)}
     return [category for category in categories or () if folded(category) not in have]
 
 
-def _inputs(columns: Columns) -> Iterator[tuple[str, str | None]]:
-    """Each input's column, and its category if it has one."""
-    for name, categories in columns.items():
-        yield from [(name, None)] if categories is None else [(name, folded(each)) for each in categories]
+def _inputs(columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Each input's column, with its category or else its place in the column."""
+    for name, own in columns.items():
+        yield from ((name, each) for each in (map(folded, own) if isinstance(own, list) else range(own or 1)))

@@ -1,4 +1,4 @@
-"""Finding a CSV file's separator, header, features and label column from its first rows."""
+"""Finding a table's separator, header, features and label column from its first rows."""
 
 import csv
 import re
@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
+import pandas as pd
+
 from avalanche_nice.data.examples import Columns, Conventions, listed
 from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.data.tables.kinds import DateOrder, Kind, find_date_order, kind_of
 from avalanche_nice.data.tables.numbers import find_decimal
 
 _LABEL_NAMES = ("label", "labels", "target")
@@ -33,8 +36,8 @@ class TableLayout:
     header_row: int
     names: list[str]
     label: int | None
-    features: list[int]
-    text_features: list[int]
+    features: dict[int, Kind]
+    dates: dict[int, DateOrder | None]
     possible_counters: list[int]
 
 
@@ -75,6 +78,7 @@ def find_layout(
     cells = [[cell for cell in column if cell] for column in zip(*body, strict=True)]
 
     ignored = {header.position(name, "data.ignore_columns") for name in settings.ignore_columns if not wanted}
+    texts = {header.position(name, "data.text_columns") for name in settings.text_columns if not wanted}
     features = [header.position(name, "the training data") for name in wanted or ()]
     taken = {*ignored, *features}
     free = [
@@ -84,16 +88,18 @@ def find_layout(
     if labelled and label_name and (settings.label_column or _key(label_name) in header.positions):
         label = header.position(label_name, "data.label_column")
     elif labelled:
-        label = _find_label(header, free, cells)
+        # Beside another column that could be the label, sentences are no classes.
+        short = [at for at in free if at not in texts and kind_of(cells[at]) != "text"]
+        named = {at for at in free if header.keys[at] in (*_LABEL_NAMES, *_POSSIBLE_LABEL_NAMES)}
+        has_rival = named <= set(short) and any(at in named or _is_text(cells[at]) for at in short)
+        label = _find_label(header, short if has_rival else [at for at in free if at not in texts], cells)
     features = features or [at for at in free if at != label]
     if not features:
         raise ValueError("it has no feature column")
 
-    kinds = (
-        [each is not None for each in wanted.values()] if wanted else [_is_text(cells[at]) for at in features]
-    )
-    is_text = dict(zip(features, kinds, strict=True))
-    numeric = [at for at in features if not is_text[at]]
+    found: list[Kind] = [] if wanted else ["text" if at in texts else kind_of(cells[at]) for at in features]
+    kinds, dates = _settled_kinds({at: cells[at] for at in features}, found, settings, wanted, earlier)
+    numeric = [at for at in features if kinds[at] == "number"]
     # Beside commas a fraction is the rule, so only other files are searched to their end for a mark.
     more = () if separator == "," else islice(_rows(path, encoding, separator), _SAMPLE_ROWS, None)
     decimal = settings.decimal or find_decimal(chain(body, more), numeric, separator, earlier)
@@ -101,8 +107,62 @@ def find_layout(
     counters = [
         at for at in numeric if not wanted and len(set(cells[at])) == n_distinct and _are_whole(cells[at])
     ]
-    text = [at for at in features if is_text[at]]
-    return TableLayout(encoding, separator, decimal, header_row, names, label, features, text, counters)
+    return TableLayout(encoding, separator, decimal, header_row, names, label, kinds, dates, counters)
+
+
+def frame_layout(
+    frame: pd.DataFrame, settings: DataSettings, wanted: Columns | None, earlier: Conventions | None
+) -> TableLayout:
+    """A data frame's columns are all features, and its types are believed."""
+    header = _Header([str(name) for name in frame.columns])
+    features = [header.position(name, "the training data") for name in wanted or header.names]
+    is_number = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
+    cells = {
+        at: []
+        if is_number[at]
+        else frame.iloc[:, at].dropna()[:_SAMPLE_ROWS].astype(str).str.strip().tolist()
+        for at in features
+    }
+
+    def kind(at: int) -> Kind:
+        if header.names[at] in settings.text_columns:
+            return "text"
+        own = kind_of(cells[at])
+        is_code = isinstance(frame.dtypes.iloc[at], pd.CategoricalDtype) or (
+            own == "number"
+            and cells[at]
+            and pd.to_numeric(pd.Series(cells[at]), errors="coerce").isna().mean() > 0.5
+        )
+        return "category" if is_code else own
+
+    kinds, dates = _settled_kinds(cells, [] if wanted else [*map(kind, features)], settings, wanted, earlier)
+    return TableLayout("", "", None, 0, header.names, None, kinds, dates, [])
+
+
+def _settled_kinds(
+    cells: dict[int, list[str]],
+    found: list[Kind],
+    settings: DataSettings,
+    wanted: Columns | None,
+    earlier: Conventions | None,
+) -> tuple[dict[int, Kind], dict[int, DateOrder | None]]:
+    """The features' kinds, which a later file takes from the first, and the order of each one's dates."""
+    known = earlier.dates if earlier else {}
+    # Without a backbone, phrases can only be categories.
+    kinds: list[Kind] = [
+        "category" if each == "text" and not settings.has_backbone else each for each in found
+    ]
+    for name, own in (wanted or {}).items():
+        kinds.append(
+            "category" if isinstance(own, list) else "text" if own else "date" if name in known else "number"
+        )
+    orders = [known.get(name) for name in wanted] if wanted else [None] * len(cells)
+    dates = {
+        at: find_date_order(cells[at], settings.date_order or order)
+        for at, kind, order in zip(cells, kinds, orders, strict=True)
+        if kind == "date"
+    }
+    return dict(zip(cells, kinds, strict=True)), dates
 
 
 def _key(name: str) -> str:

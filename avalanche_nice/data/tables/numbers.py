@@ -64,4 +64,4 @@ def as_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
             texts = texts.str.translate(str.maketrans(",.", ".,"))
         numbers = pd.to_numeric(texts, errors="coerce")
     with np.errstate(over="ignore"):
-        return numbers.to_numpy(np.float32)
+        return numbers.to_numpy(np.float32, na_value=np.nan)

@@ -128,4 +128,6 @@ def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]
         for key in ("source", "test", "root")
         if isinstance(data.get(key), str) and not (key == "source" and data[key] in READERS)
     }
+    if isinstance(name := data.get("backbone"), str) and (own := folder / Path(name).expanduser()).is_dir():
+        paths["backbone"] = str(own.resolve())
     return {**values, "data": {**data, **paths}}

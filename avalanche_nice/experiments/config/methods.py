@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from avalanche.core import BasePlugin
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
@@ -17,6 +16,7 @@ from avalanche_nice.experiments.config.schema import Config, Training, suggestio
 from avalanche_nice.models.recipe import find
 from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.learner import LEAST_STEPS
+from avalanche_nice.serving.settings import make_optimizer
 from avalanche_nice.strategies.internals import Criterion
 from avalanche_nice.training.settings import checked_setting
 
@@ -98,7 +98,7 @@ def build_strategy(
     plugins: Sequence[BasePlugin] = (),
 ) -> SupervisedTemplate:
     offered = {
-        "optimizer": _optimizer(training, model.to(device)),
+        "optimizer": make_optimizer(training, model.to(device)),
         "criterion": _criterion(training),
         "train_mb_size": training.batch_size,
         "train_epochs": training.epochs,
@@ -118,15 +118,6 @@ def build_strategy(
         return strategy_class(strategy)(model=model, **{**offered, **keywords})
     except TypeError as error:
         raise ValueError(f"Method {strategy} cannot be built from {dict(keywords)}: {error}") from error
-
-
-def _optimizer(training: Training, model: nn.Module) -> torch.optim.Optimizer:
-    common: dict[str, Any] = {"lr": training.lr, "weight_decay": training.weight_decay}
-    if training.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), momentum=training.momentum, **common)
-    return {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[training.optimizer](
-        model.parameters(), **common
-    )
 
 
 def _criterion(training: Training) -> Criterion:

@@ -77,8 +77,8 @@ class Run(BaseModel):
         budget = f"x{self.budget:g}" if self.budget else ""
         return "_".join(filter(None, [*words, budget, f"seed{self.seed}", self.settings_key[:12]]))
 
-    def stream(self) -> Stream:
-        source = _last_loaded.get(self.data_digest or "") or _load(self.data, self.seed)
+    def stream(self, device: str = "cpu") -> Stream:
+        source = _last_loaded.get(self.data_digest or "") or _load(self.data, self.seed, device)
         if self.data_digest not in (None, source.digest):
             raise ValueError(f"{self.data.source} changed after the sweep began; run the command again.")
         return make_stream(source, self.data, self.seed, joint=self.strategy == "joint")
@@ -96,7 +96,7 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
             hint = suggestion(method, [*STRATEGIES])
             raise ValueError(f"settings.{method} is for no known method and has no based_on; {hint}")
     settings = {method: method_settings(config, method) for method in config.methods}
-    source = _load(config.data, config.seeds[0])
+    source = _load(config.data, config.seeds[0], device)
     stream = make_stream(source, config.data, config.seeds[0])
     summary = None if source.is_standard else DataSummary.of(source, stream.split)
     if summary and show_data:
@@ -164,10 +164,12 @@ def _pixel_statistics(stream: Stream) -> dict[str, list[float]]:
     return {name: (part.flatten() / 255).expand(3).tolist() for name, part in parts.items()}
 
 
-def _load(settings: DataSettings, seed: int) -> Source:
+def _load(settings: DataSettings, seed: int, device: str) -> Source:
     """The latest data is kept under its digest, so that a process reads it once for all its runs."""
     _last_loaded.clear()
-    source = load_source(settings, seed)
+    # A cluster's login node may lack the GPUs that its jobs get.
+    device = device if settings.has_backbone and torch.cuda.is_available() else "cpu"
+    source = load_source(settings.model_copy(update={"device": device}), seed)
     _last_loaded[source.digest] = source
     return source
 

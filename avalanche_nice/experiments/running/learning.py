@@ -20,6 +20,7 @@ from avalanche_nice.experiments.running.saved import SavedRun
 from avalanche_nice.experiments.running.scoring import EpochBar, Scoreboard, Tracer
 from avalanche_nice.experiments.stream import Stream
 from avalanche_nice.neurons.operations import overruns_onednn
+from avalanche_nice.serving.model import Description
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint
 from avalanche_nice.strategies.metrics import average_forgetting
@@ -52,7 +53,7 @@ def perform(
     show_progress: bool = False,
 ) -> dict[str, Any]:
     """Do the run, from `checkpoint` if that exists, and return its result."""
-    stream, is_joint = run.stream(), run.strategy == "joint"
+    stream, is_joint = run.stream(device), run.strategy == "joint"
     benchmark = stream.benchmark()
     episodes = (stream.benchmark(joint=True) if is_joint else benchmark).train_stream
     scoreboard = Scoreboard()
@@ -61,7 +62,8 @@ def perform(
     total, disable = len(episodes) * run.training.epochs, None if show_progress else True
     with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
         strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))
-        saved = SavedRun(run, strategy, stream.class_names, stream.input_format, stream.scaling)
+        about = Description([*stream.class_names], stream.input_format, stream.scaling, run.data)
+        saved = SavedRun(about, run, strategy)
         # Avalanche's own strategies cannot save their memories.
         checkpoint = checkpoint if isinstance(strategy, Strategy) else None
         history = (

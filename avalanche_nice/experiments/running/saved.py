@@ -1,147 +1,97 @@
-"""A run's checkpoint, used by itself: it carries the model's recipe, the scaling and the class names."""
+"""A run's checkpoint, used by itself through the run's strategy."""
 
-import dataclasses
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from avalanche_nice.data.formats import InputFormat
-from avalanche_nice.data.scaling import Scaling
-from avalanche_nice.data.settings import DataSettings
-from avalanche_nice.data.sources import read_unlabelled
-from avalanche_nice.data.summary import DataSummary
-from avalanche_nice.experiments.config.files import merged, parse_override
-from avalanche_nice.experiments.config.methods import EVAL_BATCH_SIZE, STRATEGIES, checked_keywords
+from avalanche_nice.data.splits import Split
+from avalanche_nice.experiments.config.files import merged
+from avalanche_nice.experiments.config.methods import STRATEGIES, checked_keywords
 from avalanche_nice.experiments.config.plan import Run
 from avalanche_nice.experiments.config.schema import Training, validated
-from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.experiments.stream import Stream
+from avalanche_nice.serving.model import Description, Model, check_trusted
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint, read_extra, save_checkpoint
-from avalanche_nice.training.checks import evaluating
-
-# These cannot misread a file that is written otherwise, so they hold for the next file too.
-_KEPT_KEYS = {"source", "layout", "separator", "encoding", "memory_limit_mb"}
-# The training file's decimal mark and label column only settle what a later file leaves open.
-_SETTABLE_KEYS = {*_KEPT_KEYS, "root", "label_column", "decimal", "check_range", "episodes", "class_order"}
+from avalanche_nice.training.checks import count_outputs, evaluating
 
 
-@dataclass
-class SavedRun:
-    """`later_data` describes the data of each `learn` since the run."""
+class SavedRun(Model):
+    """Its file carries the model's recipe, the scaling and the class names."""
 
-    run: Run
-    strategy: Strategy
-    class_names: list[str]
-    input_format: InputFormat
-    scaling: Scaling
-    later_data: list[DataSummary] = field(default_factory=list)
+    def __init__(self, about: Description, run: Run, strategy: Strategy) -> None:
+        super().__init__(about, run.method)
+        self.run, self.strategy = run, strategy
+
+    @classmethod
+    def open(cls, path: Path, device: str, trusted: Sequence[str], changes: dict[str, Any]) -> "SavedRun":
+        """`changes` are to the training keys and the method's own."""
+        extra = read_extra(path)
+        run, about = validated(Run, extra["run"], str(path)), Description.from_dict(extra)
+        check_trusted(run.model.name, run.model.is_built_in, trusted, path)
+        check_trusted(run.strategy, run.strategy in STRATEGIES, trusted, path)
+        values = merged(run.training.model_dump() | run.keywords, changes)
+        training = validated(Training, {key: values.pop(key) for key in Training.model_fields}, "--set")
+        run = run.model_copy(
+            update={"training": training, "keywords": checked_keywords(run.strategy, values, "--set")}
+        )
+        strategy = run.build(run.model.build(about.input_format.shape), device)
+        load_checkpoint(strategy, path)
+        # Loading has brought back the optimizer's saved settings.
+        for group in strategy.optimizer.param_groups:
+            group.update(run.training.model_dump(include={"lr", "momentum", "weight_decay"} & group.keys()))
+        # The file of an unfinished run names classes that are still to come.
+        del about.names[1 + max(map(max, strategy.episode_classes)) :]
+        return cls(about, run, strategy)
 
     def save(self, path: Path, **extra: Any) -> None:
         run = self.run.model_copy(update={"data": self.run.data.without_paths()})
-        description = {
-            "run": run.model_dump(mode="json"),
-            "later_data": [summary.model_dump(mode="json") for summary in self.later_data],
-            "class_names": self.class_names,
-            "input_format": dataclasses.asdict(self.input_format),
-            "scaling": dict(self.scaling.state_dict()),
-        }
-        save_checkpoint(self.strategy, path, description | extra)
+        save_checkpoint(
+            self.strategy, path, self.about.as_dict() | {"run": run.model_dump(mode="json")} | extra
+        )
 
-    def probabilities(self, x: Tensor) -> Tensor:
-        """For a scaled batch, one probability for each class that has been learned."""
+    def as_module(self) -> nn.Module:
+        return _Scores(self.strategy)
+
+    def _observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with evaluating(self.strategy.model):
-            return (
-                self.strategy.scores(x.to(self.strategy.device))[:, : len(self.class_names)].softmax(1).cpu()
-            )
+            return self.strategy.scores(x.to(self.strategy.device)), torch.full((len(x),), torch.nan)
 
-    def classify(self, inputs: np.ndarray) -> pd.DataFrame:
-        """The label of each raw input, and its probability."""
-        batches = (slice(start, start + EVAL_BATCH_SIZE) for start in range(0, len(inputs), EVAL_BATCH_SIZE))
-        best = [self.probabilities(self.scaling.read(inputs, rows)).max(1) for rows in batches]
-        probabilities, labels = (torch.cat(parts).numpy() for parts in zip(*best, strict=True))
-        if not (is_finite := np.isfinite(probabilities)).all():
+    def _learn(self, split: Split, names: list[Any]) -> None:
+        strategy = self.strategy
+        if (known := [name for name in split.class_names if name in self.class_names]) and (
+            not strategy.allows_returning_classes
+        ):
             raise ValueError(
-                f"Sample {1 + is_finite.argmin()} is too far from the training values for the model to "
-                "answer. Correct or remove it."
+                f"{self.method} has already learned class {known[0]!r} and cannot learn it twice. "
+                "Remove it from the data, or list the new classes in data.episodes."
             )
-        names = np.array(self.class_names, dtype=object)
-        return pd.DataFrame({"label": names[labels], "probability": probabilities.astype(float)})
-
-    def classify_files(self, paths: Sequence[Path]) -> Iterator[pd.DataFrame]:
-        """One row for each image, or for each sample of a table or array, counted from 1."""
-        for path, examples in read_unlabelled(paths, self.run.data, self.input_format):
-            self.scaling.check(examples, str(path))
-            for note in examples.notes:
-                print(printable(f"note: {note}"), file=sys.stderr)
-            answers = self.classify(examples.inputs)
-            answers.insert(0, "file", str(path) if path else examples.labels)
-            answers.insert(1, "sample", answers.index + 1 if path else 1)
-            yield answers
-
-
-def open_saved(
-    path: Path, device: str = "cpu", trusted: Sequence[str] = (), overrides: Sequence[str] = ()
-) -> SavedRun:
-    """Rebuild a run from its checkpoint.
-
-    The file cannot make Python import anything: a user's own model or strategy must also be in `trusted`.
-    """
-    extra = read_extra(path)
-    if "run" not in extra:
-        raise ValueError(f"{path} has no model recipe, since compare did not write it; use load_checkpoint.")
-    run = validated(Run, extra["run"], str(path))
-    for name, is_built_in in (
-        (run.model.name, run.model.is_built_in),
-        (run.strategy, run.strategy in STRATEGIES),
-    ):
-        if not is_built_in and name not in trusted:
+        stream = Stream.of(replace(split, test=None), names, self.about.input_format, self.about.scaling)
+        if hasattr(strategy, "grow_outputs"):
+            strategy.grow_outputs(len(names))
+        n_outputs = count_outputs(strategy.model, stream.train[0][0].unsqueeze(0).to(strategy.device))
+        if n_outputs < len(names):
             raise ValueError(
-                f"{path} needs the code {name!r}. If you trust that code, name it after --trust."
+                f"The model has {n_outputs} outputs for {len(names)} classes, and {self.method} cannot add "
+                "any. Use nice, or keep spare outputs from the start with model.outputs."
             )
-    scaling = Scaling(**extra["scaling"])
-    input_format = InputFormat.from_dict(
-        _what_format_1_lacks(extra, run.data, scaling) | extra["input_format"]
-    )
-    run = _with_overrides(run, overrides)
-    strategy = run.build(run.model.build(input_format.shape), device)
-    load_checkpoint(strategy, path)
-    # Loading has brought back the optimizer's saved settings.
-    for group in strategy.optimizer.param_groups:
-        group.update(run.training.model_dump(include={"lr", "momentum", "weight_decay"} & group.keys()))
-    # The file of an unfinished run names classes that are still to come.
-    n_learned = 1 + max(map(max, strategy.episode_classes))
-    later_data = [validated(DataSummary, each, str(path)) for each in extra.get("later_data", ())]
-    return SavedRun(run, strategy, extra["class_names"][:n_learned], input_format, scaling, later_data)
+        for experience in stream.benchmark().train_stream:
+            strategy.train(experience)
 
 
-def _what_format_1_lacks(extra: dict[str, Any], data: DataSettings, scaling: Scaling) -> dict[str, Any]:
-    """The training data's conventions and range, as far as the settings and the scaling tell them."""
-    pixel_range = None
-    if extra["input_format"]["dtype"] == "uint8":
-        pixel_range = (0.0, 255.0)
-    elif len(extra["input_format"]["shape"]) > 1 and data.normalize != "none":
-        below, above = (2, 2) if data.normalize == "standard" else (0, 1)
-        low, high = scaling.offset - below * scaling.scale, scaling.offset + above * scaling.scale
-        pixel_range = (low.min().item(), high.max().item())
-    conventions = data.model_dump(include={"separator", "decimal", "label_column"})
-    return {"conventions": conventions, "pixel_range": pixel_range}
+class _Scores(nn.Module):
+    def __init__(self, strategy: Strategy) -> None:
+        super().__init__()
+        self.scores: Any = strategy.export() if hasattr(strategy, "export") else strategy.scores
+        if not isinstance(self.scores, nn.Module):
+            # The exporter must know the modules that `scores` calls.
+            self.parts = nn.ModuleList(
+                part for part in vars(strategy).values() if isinstance(part, nn.Module)
+            )
 
-
-def _with_overrides(run: Run, overrides: Sequence[str]) -> Run:
-    values = run.training.model_dump() | run.keywords
-    values |= {"data": run.data.model_dump(include=_KEPT_KEYS)}
-    for override in overrides:
-        values = merged(values, parse_override(override))
-    data = validated(DataSettings, values.pop("data"), "--set data")
-    if unused := data.model_fields_set - _SETTABLE_KEYS:
-        raise ValueError(f"data.{min(unused)} does not apply to a saved run, whose inputs have a fixed form.")
-    training = validated(Training, {key: values.pop(key) for key in Training.model_fields}, "--set")
-    keywords = checked_keywords(run.strategy, values, "--set")
-    return run.model_copy(update={"data": data, "training": training, "keywords": keywords})
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return self.scores(x), None

@@ -26,8 +26,12 @@ from avalanche_nice.training.files import write_keeping_earlier
 VALIDATION_FRACTION = 0.1
 MOST_GRID_POINTS = 10_000
 DEFAULT_SPACES: dict[str, "Space"] = {
-    "grid": {"lr": [0.001, 0.005, 0.01], "batch_size": [32, 64, 128]},
-    "evolution": {"lr": Range(low=1e-4, high=0.1, log=True), "batch_size": [16, 32, 64, 128]},
+    "grid": {"lr": [0.001, 0.005, 0.01, 0.05], "batch_size": [32, 128], "epochs": [10, 40]},
+    "evolution": {
+        "lr": Range(low=1e-4, high=0.1, log=True),
+        "batch_size": [8, 16, 32, 64, 128],
+        "epochs": [10, 20, 40],
+    },
 }
 
 Space = dict[str, list[Any] | Range]

@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, clone
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from avalanche_nice.nice.detectors.base import Detector, Episode
@@ -26,6 +23,8 @@ class ChainDetector(PatternDetector):
     """
 
     def __init__(self, classifier: Any) -> None:
+        from sklearn.base import clone  # The default detector does not wait for it.
+
         super().__init__()
         self.classifier = clone(classifier)
         # Links are fitted again after loading, and must come out the same.
@@ -41,6 +40,10 @@ class ChainDetector(PatternDetector):
         return _chosen_settings(self.classifier)
 
     def scorer(self) -> nn.Module:
+        from sklearn.base import clone
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
         patterns, known = self.patterns()
         links = []
         with warnings.catch_warnings():
@@ -103,6 +106,8 @@ class RandomDetector(Detector):
 
 def _chosen_settings(classifier: Any) -> dict[str, Any]:
     """Its kind, and its parts' plain settings. Defaults are left out, as they vary by version."""
+    from sklearn.base import BaseEstimator
+
     parts = {"": classifier} | classifier.get_params()
     settings: dict[str, Any] = {}
     for prefix, part in parts.items():

@@ -1,0 +1,156 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_digits, load_wine
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score, train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from avalanche_nice import NICEClassifier
+
+X, X_TEST, Y, Y_TEST = train_test_split(*load_digits(return_X_y=True), train_size=400, random_state=0)
+
+
+def taught(calls, **settings):
+    classifier = NICEClassifier(**settings)
+    for rows in calls:
+        classifier.partial_fit(X[rows], Y[rows])
+    return classifier
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return NICEClassifier().fit(X, Y)
+
+
+@parametrize_with_checks([NICEClassifier()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_classes_in_turn_do_as_well_as_a_regression_on_all_of_them(whole):
+    rival = LogisticRegression(max_iter=500).fit(X / 16, Y).score(X_TEST / 16, Y_TEST)
+    scores = [
+        taught(label == Y for label in labels).score(X_TEST, Y_TEST)
+        for labels in (range(10), range(9, -1, -1))
+    ]
+    scores += [taught(np.arange(400).reshape(4, 100)).score(X_TEST, Y_TEST), whole.score(X_TEST, Y_TEST)]
+    assert min(scores) >= rival - 0.01 and np.ptp(scores) <= 0.01
+
+
+def test_the_order_of_rows_changes_nothing(whole):
+    shuffled = taught([np.random.default_rng(0).permutation(400)])
+    assert np.array_equal(shuffled.predict_proba(X_TEST), whole.predict_proba(X_TEST))
+
+
+def test_a_first_call_of_one_row_does_not_fix_the_units_of_the_columns():
+    x, x_test, y, y_test = train_test_split(*load_wine(return_X_y=True), train_size=60, random_state=0)
+    classifier = NICEClassifier()
+    for rows in np.split(np.arange(60), [1, 2, 10, 40]):
+        classifier.partial_fit(x[rows], y[rows])
+    assert classifier.score(x_test, y_test) >= NICEClassifier().fit(x, y).score(x_test, y_test) - 0.01
+    assert classifier.first_rows_ is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"hidden": [32], "epochs": 2}])
+def test_a_reloaded_classifier_answers_and_goes_on_as_the_first(tmp_path, settings):
+    first = taught([Y < 3, Y == 3, (Y > 1) & (Y < 8)], **settings).forget([2])
+    first.save(tmp_path / "saved.pt")
+    copies = [NICEClassifier.load(tmp_path / "saved.pt"), pickle.loads(pickle.dumps(first))]
+    for _ in range(2):
+        for copy in copies:
+            assert np.array_equal(copy.predict_proba(X_TEST), first.predict_proba(X_TEST))
+            assert (copy.classes_.dtype, copy.known_threshold_) == (Y.dtype, first.known_threshold_)
+        for each in (first, *copies):
+            each.partial_fit(X[Y > 6], Y[Y > 6])
+    assert first.score(X_TEST[Y_TEST != 2], Y_TEST[Y_TEST != 2]) > 0.9
+
+
+@pytest.mark.parametrize(
+    "labels", [["b ", "7", "B"], [30, -1, 10**12], [2.0, 10.0, 1.0], [True, False, True]]
+)
+def test_labels_come_back_as_they_were_given(tmp_path, labels):
+    y, rows = np.array(labels)[Y[Y < 3]], X[Y < 3]
+    NICEClassifier().partial_fit(rows[y == y[0]], y[y == y[0]]).partial_fit(rows, y).save(
+        tmp_path / "saved.pt"
+    )
+    classifier = NICEClassifier.load(tmp_path / "saved.pt")
+    assert classifier.classes_.tolist() == sorted(set(labels)) and classifier.classes_.dtype == y.dtype
+    assert classifier.score(rows, y) > 0.98
+
+
+def test_a_forgotten_class_is_never_answered_until_it_is_learned_anew():
+    classifier = taught([Y < 5]).forget([3])
+    assert classifier.classes_.tolist() == [0, 1, 2, 4] and 3 not in classifier.predict(X_TEST)
+    assert classifier.predict_proba(X_TEST).sum(1) == pytest.approx(1, abs=1e-5)
+    for labels, message in (([3], "no class '3'"), ([0, 1, 2, 4], "all of its classes")):
+        with pytest.raises(ValueError, match=message):
+            classifier.forget(labels)
+    assert np.mean(classifier.partial_fit(X[Y == 3], Y[Y == 3]).predict(X_TEST[Y_TEST == 3]) == 3) > 0.9
+
+
+@pytest.mark.parametrize("calls", [[Y < 7], [label == Y for label in range(7)]])
+def test_the_threshold_keeps_most_known_inputs_and_few_others(calls):
+    classifier = taught(calls)
+    is_kept = classifier.score_samples(X_TEST) >= classifier.known_threshold_
+    assert 0.9 <= is_kept[Y_TEST < 7].mean() <= 0.99 and is_kept[Y_TEST >= 7].mean() < 0.5
+
+
+def test_it_works_in_a_pipeline_and_leaves_the_global_randomness_alone():
+    state = torch.get_rng_state()
+    assert cross_val_score(make_pipeline(PCA(20, random_state=0), NICEClassifier()), X, Y, cv=3).min() > 0.9
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_refused_call_changes_nothing():
+    classifier = taught([Y < 3])
+    before = classifier.predict_proba(X_TEST)
+    for x, y, message in (
+        (X[:2] * 1e30, [5, 5], "too far"),
+        (X[:2], ["a", "b"], "mix text and numbers"),
+        (X[:2], [5, None], "contains NaN"),
+        (X[:2, :5], [5, 5], "5 features"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            classifier.partial_fit(x, y)
+    assert np.array_equal(classifier.predict_proba(X_TEST), before)
+
+
+def test_a_data_frame_may_hold_categories_dates_and_gaps():
+    generator, y = np.random.default_rng(0), np.tile(["early", "late", "red"], 30)
+    days = pd.to_timedelta(generator.integers(0, 30, 90) + 300 * (y == "late"), "D")
+    frame = pd.DataFrame(
+        {
+            "on": pd.Timestamp("2024-01-01") + days,
+            "colour": np.where(y == "red", "red", generator.choice(["blue", "green"], 90)),
+            "size": pd.array(generator.integers(1, 9, 90), "Int64"),
+            "code": pd.Categorical(generator.integers(0, 2, 90)),
+        }
+    )
+    frame.loc[:1, "size"] = pd.NA
+    with pytest.warns(UserWarning, match="filled with the training mean: size 2"):
+        classifier = NICEClassifier().fit(frame[:60], y[:60])
+    assert classifier.feature_names_in_.tolist() == list(frame)
+    assert classifier.score(frame[60:].iloc[:, ::-1], y[60:]) == 1
+    with pytest.raises(ValueError, match="no column 'size'"):
+        classifier.predict(frame.drop(columns="size"))
+
+
+def test_a_file_that_is_no_classifier_is_refused(tmp_path, whole):
+    whole.save(tmp_path / "saved.pt")
+    contents = torch.load(tmp_path / "saved.pt")
+    planted = contents | {"settings": contents["settings"] | {"model": {"name": "planted:network"}}}
+    for other, message in (
+        (contents | {"version": 99}, "upgrade"),
+        (planted, "needs the code"),
+        (contents | {"method": PCA()}, "Python objects"),
+        (torch.zeros(1), "neither train nor compare"),
+    ):
+        torch.save(other, tmp_path / "other.pt")
+        with pytest.raises(ValueError, match=message):
+            NICEClassifier.load(tmp_path / "other.pt")
