@@ -86,8 +86,8 @@ def test_free_text_without_a_backbone_names_the_remedy(load):
 def test_a_workbook_reads_as_its_first_sheet(tmp_path):
     path = tmp_path / "book.xlsx"
     rows = [
-        ["Birds"],
-        [],
+        ["Birds", None, None],
+        [None] * 3,
         ["mass", "seen", "label"],
         [4.851, datetime.date(2020, 1, 3), "None"],
         [3, None, 7],

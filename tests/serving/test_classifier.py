@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -154,3 +155,18 @@ def test_a_file_that_is_no_classifier_is_refused(tmp_path, whole):
         torch.save(other, tmp_path / "other.pt")
         with pytest.raises(ValueError, match=message):
             NICEClassifier.load(tmp_path / "other.pt")
+
+
+def test_a_stored_file_of_format_1_answers_and_goes_on():
+    # It learned 20 birds around each of these masses and wings, and a tit that it then forgot.
+    classifier = NICEClassifier.load(Path(__file__).parents[1] / "stored" / "classifier-1" / "birds.pt")
+    birds = pd.DataFrame({"mass": [24, 300, 10, 12], "wing": [86, 300, 48, 70], "sex": "f"})
+    assert classifier.classes_.tolist() == ["Möwe", "finch", "wren"]
+    assert (classifier.score_samples(birds[:3]) >= classifier.known_threshold_).all()
+    tits = pd.DataFrame({"mass": [11.5, 12, 12.5], "wing": [71, 68, 70], "sex": ["m", "f", "f"]})
+    assert classifier.partial_fit(tits, ["tit"] * 3).predict(birds).tolist() == [
+        "finch",
+        "Möwe",
+        "wren",
+        "tit",
+    ]

@@ -57,7 +57,7 @@ def read_table(
             return read(path, settings)
         with tempfile.TemporaryDirectory() as folder, pd.ExcelFile(path, engine="openpyxl") as book:
             # As CSV, the sheet meets the same rules for its header, its label and its cells.
-            sheet = book.parse(header=None, dtype=object, keep_default_na=False)
+            sheet = pd.read_excel(book, header=None, dtype=object, keep_default_na=False)
             sheet.to_csv(Path(folder, "sheet.csv"), sep="\t", header=False, index=False)
             examples = read(
                 Path(folder, "sheet.csv"), settings.model_copy(update={"separator": "\t", "decimal": "."})
