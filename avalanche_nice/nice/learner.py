@@ -82,6 +82,7 @@ class Learner:
         self.phases: Phases | None = None  # None between episodes.
         self._start: _EpisodeStart | None = None
         self._plan: Plan | None = None
+        self._untrained: tuple[EpisodeData, Plan] | None = None  # An open experience that trains nothing.
 
     # Learning
 
@@ -110,6 +111,7 @@ class Learner:
         with self._undone_on_error():
             self.begin_episode(samples, optimizer, criterion)
             if self.phases is None:
+                self.end_episode()
                 return
             _add_new_weights(optimizer, self.model)
             for epoch in range(epochs):
@@ -148,11 +150,11 @@ class Learner:
     ) -> None:
         """Phase 1: a ration of the spare neurons and the outputs of the new classes become learners.
 
-        If there is too little to train them on, the records take in the samples, and `phases` stays None.
+        If there is too little to train them on, `phases` stays None, and only `end_episode` is left to call.
 
         :param unaugmented: the same rows as they will come at test time, for the detector.
         """
-        if self._start is None or self.phases is not None:
+        if self._start is None or self.is_in_episode:
             self.prepare(samples, unaugmented)
         # Model and samples may have changed since `prepare`.
         network, plan = self._attach(samples), self._plan
@@ -160,12 +162,11 @@ class Learner:
             plan = self._plan_for(EpisodeData(network, samples, 0, unaugmented))
         data = EpisodeData(network, samples, cache_bytes, unaugmented)
         self._copy_unfrozen_weights()
-        self.classes.open(plan.routes)
         if not plan.trains:
             health.warn_of_untrained_front(network, len(samples), self.least_samples)
-            network.set_ages(rule.enrol(network.graph, network.ages, self.classes.current))
-            self._mature(data, is_trained=False)
+            self._untrained = data, plan
             return
+        self.classes.open(plan.routes)
         learners = rule.recruit(network.graph, network.ages, self.classes.current)
         # The first to train tries all neurons, and is held to its ration when it selects.
         if network.count_trained_episodes() and self._is_rationed():
@@ -217,6 +218,12 @@ class Learner:
 
     def end_episode(self, last_logits: Tensor | None = None) -> None:
         """The detector takes in the episode, and the learners mature."""
+        if self._untrained is not None:
+            data, plan = self._untrained
+            self.classes.open(plan.routes)
+            data.network.set_ages(rule.enrol(data.graph, data.network.ages, self.classes.current))
+            self._mature(data, is_trained=False)
+            return
         phases = self.require_phases()
         phases.follow_changes()
         # An episode that ended in phase 1 would take the whole network.
@@ -253,7 +260,7 @@ class Learner:
 
     def forget(self, labels: Iterable[int]) -> None:
         """Delete these classes' records. They are never answered again, unless they are learned anew."""
-        if self.phases is not None:
+        if self.is_in_episode:
             raise ValueError("NICE is in the middle of an episode; forget between episodes.")
         self.undo_episode()
         known, labels = self.classes.outputs_by_label(), {int(label) for label in labels}
@@ -263,6 +270,10 @@ class Learner:
             outputs = [output for label in labels for output in known[label]]
             self.require_context().forget(outputs, self.require_network(), len(known) - len(labels))
             self.classes.remove(outputs)
+
+    @property
+    def is_in_episode(self) -> bool:
+        return self.phases is not None or self._untrained is not None
 
     def epochs_per_phase(self, epochs: int) -> int:
         length = self.phase_epochs or max(epochs // PHASES, 1)
@@ -336,7 +347,7 @@ class Learner:
     # Saving. The model and the context have state dicts of their own.
 
     def state_dict(self) -> dict[str, Any]:
-        if self.phases is not None:
+        if self.is_in_episode:
             raise ValueError("NICE is in the middle of an episode; save it between episodes.")
         network = self.network and self.require_network()
         return {
@@ -427,7 +438,7 @@ class Learner:
     def _leave_episode(self) -> None:
         if self.phases is not None:
             self.phases.release_front()
-        self.phases = self._start = self._plan = None
+        self.phases = self._start = self._plan = self._untrained = None
         release_statistics(self.model)
         if self.context is not None:
             self.context.forget_predictor()

@@ -38,9 +38,12 @@ class Phases:
         self.n_steps = 0
         self.selects_after: int | None = None  # A number of steps, where a phase ends in mid-epoch.
         self.first_logits: Tensor | None = None
-        classes = [table.label_of(output) for output in table.current]
+        # A forgotten label may have come back to its frozen output.
+        ages = data.network.ages[data.graph.output.labels]
+        outputs = [output for output in table.current if ages[output] < rule.MATURE]
+        classes = [table.label_of(output) for output in outputs]
         self._table = table
-        self._outputs = torch.tensor(table.current, device=data.samples.device)
+        self._outputs = torch.tensor(outputs, device=data.samples.device)
         self._labels = torch.tensor(classes, device=data.samples.device)
         # With its class's log-share added in the loss, a logit need not learn how common the class is.
         counts = data.samples.labels.bincount()[classes]

@@ -43,13 +43,14 @@ def plan_experience(
     if could_relearn or any(len(outputs) > 1 for outputs in homes.values()):
         joining, has_shifted = context.match(data, table, homes)
     new = [label for label in counts if label not in known]
-    taught = list(counts) if has_shifted and could_relearn else new
-    if sum(counts[label] for label in taught) >= least_samples:
-        # A head that cannot grow still has the records to answer with.
-        with suppress(UnsupportedModelError):
-            frozen = [label for label in taught if not _is_spare(network, label)]
-            own = {label: label for label in taught}
-            return Plan(joining | own | _added_outputs(network, growth, frozen), trains=True)
+    # A head that cannot grow still has its spare outputs, and the records, to answer with.
+    wishes = [list(counts)] if has_shifted and could_relearn else []
+    for taught in (*wishes, new, [label for label in new if _is_spare(network, label)]):
+        if sum(counts[label] for label in taught) >= least_samples:
+            with suppress(UnsupportedModelError):
+                frozen = [label for label in taught if not _is_spare(network, label)]
+                own = {label: label for label in (*new, *taught)}
+                return Plan(joining | own | _added_outputs(network, growth, frozen), trains=True)
     taken = [label for label in new if label in table.aliases]
     return Plan(joining | {label: label for label in new} | _added_outputs(network, growth, taken), False)
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from avalanche.benchmarks import CLExperience
@@ -22,6 +23,8 @@ from avalanche_nice.training.inputs import Fields, tensors_in
 from avalanche_nice.training.mirror import restart_adagrad
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
+
+_cleared: WeakSet[Any] = WeakSet()  # Benchmarks whose labels have been checked.
 
 
 class Guarded(CachedBatches):
@@ -170,10 +173,11 @@ class Guarded(CachedBatches):
 
 def check_labels_do_not_restart(experience: CLExperience) -> None:
     """Avalanche sets this flag for split data sets, and for the same classes under permutations too."""
-    benchmark: Any = getattr(experience, "benchmark", None)
-    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False):
+    benchmark: Any = getattr(getattr(experience, "origin_experience", experience), "benchmark", None)
+    if getattr(benchmark, "class_ids_from_zero_in_each_exp", False) and benchmark not in _cleared:
         pairs = {pair for each in benchmark.train_stream for pair in original_labels(each.dataset).items()}
         if len(dict(pairs)) < len(pairs):
             raise ValueError(
                 f"This benchmark gives different classes the same label. {checks.RESTARTING_LABELS}"
             )
+        _cleared.add(benchmark)

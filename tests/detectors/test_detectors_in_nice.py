@@ -162,6 +162,16 @@ def test_double_precision_model_is_scored():
     assert accuracy(strategy, benchmark.test_stream) > 0.95
 
 
+def test_float64_as_the_default_type_is_scored():
+    torch.set_default_dtype(torch.float64)
+    try:
+        benchmark, strategy = blob_benchmark(), nice_with("gaussian")
+        strategy.train(benchmark.train_stream)
+        assert accuracy(strategy, benchmark.test_stream) > 0.95
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_model_without_hidden_layers_is_detected_by_its_inputs():
     benchmark, strategy = blob_benchmark(), nice_with("gaussian", nn.Sequential(nn.Linear(12, 6)))
     strategy.train(benchmark.train_stream)

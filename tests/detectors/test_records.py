@@ -37,6 +37,12 @@ def test_samples_in_any_batches_give_their_count_mean_and_covariance(sizes):
     assert (found - x.T.cov()).norm() < (1e-2 if len(sizes) == 1 else 0.5) * x.T.cov().norm()
 
 
+def test_a_mean_follows_small_updates():
+    batches = [torch.randn(600, 256), *(torch.randn(1200, 256) + 0.4 * torch.randn(256)).split(16)]
+    (record,), _ = recorded(*({0: batch} for batch in batches), share=1800).restore()
+    assert (record.mean - torch.cat(batches).mean(0)).square().mean().sqrt() < 0.02
+
+
 def test_hundreds_of_small_updates_do_not_wear_out_a_coarse_covariance():
     mixing = torch.randn(40, 40) * 0.8 ** torch.arange(40)[:, None]
     records = recorded(*({0: torch.randn(4, 40) @ mixing} for _ in range(300)), share=600)

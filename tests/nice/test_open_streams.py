@@ -9,6 +9,7 @@ import torch
 from architectures import ZOO, mlp
 from avalanche.benchmarks import nc_benchmark, ni_benchmark
 from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.core import SupervisedPlugin
 from avalanche.models import IncrementalClassifier
 from avalanche.training import Naive
 from helpers import (
@@ -168,6 +169,69 @@ def test_forgetting_is_refused_whole_where_it_cannot_work():
     strategy.forget([0, 1])
     with pytest.raises(ValueError, match="not learned anything"):
         strategy.predict(torch.zeros(1, 12))
+
+
+@pytest.mark.parametrize("value", [float("nan"), 1e20])
+def test_a_small_experience_with_a_bad_value_leaves_no_trace(value):
+    strategy, x = nice_for(mlp(), cache_bytes=0), blobs(range(3))[0]
+    teach(strategy, [0, 1])
+    before = strategy.predict_proba(x)
+    with pytest.raises(ValueError, match="NaN or an infinity"):
+        teach(strategy, [2], 1, change=lambda x: x.index_fill(1, torch.tensor(0), value))
+    assert torch.equal(strategy.predict_proba(x), before)
+    assert strategy.predict_proba(1e20 * x).isfinite().all()
+
+
+@pytest.mark.parametrize("label", [0, 4])
+def test_one_wild_sample_costs_no_class(label):
+    strategy = nice_for(mlp())
+    teach(strategy, [0, 1, 2, 3])
+    teach(strategy, [label], 1, change=lambda x: x.index_fill(1, torch.tensor(0), -99999))
+    assert worst_class(strategy, range(4)) == 1
+
+
+def test_an_interrupted_small_experience_is_not_counted():
+    class Interrupt(SupervisedPlugin):
+        def before_training_epoch(self, strategy, **kwargs):
+            raise KeyboardInterrupt
+
+    strategy = nice_for(mlp())
+    teach(strategy, [0, 1])
+    strategy.plugins.insert(0, Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        teach(strategy, [0, 2], 5)
+    assert (strategy.context.detector.records.count(), strategy.episode_classes) == (80, [[0, 1]])
+
+
+def test_restarting_labels_are_refused_in_an_online_stream_too():
+    data = dataset_of(*blobs(range(4)))
+    benchmark = nc_benchmark(data, data, 2, task_labels=False, class_ids_from_zero_in_each_exp=True)
+    with pytest.raises(ValueError, match="different classes the same label"):
+        nice_for(mlp()).train(next(iter(split_online_stream(benchmark.train_stream, 16))))
+
+
+def test_forgetting_after_a_second_domain_keeps_the_budget_and_room_for_new_labels():
+    strategy, x = nice_for(mlp()), blobs([0])[0]
+    teach(strategy, [0, 1])
+    teach(strategy, [2, 3, 4, 5])
+    teach(strategy, [0, 1], change=permuted)
+    strategy.forget([2, 3, 4, 5])
+    assert strategy.memory_bytes <= 2 * 50 * count_neurons(strategy.model, x[:2]) / 8
+    with pytest.raises(ValueError, match="have been forgotten"):
+        strategy.predict(x, 1)
+    strategy.grow_outputs(7)
+    teach(strategy, [6])
+    assert worst_class(strategy, [0, 1, 6]) == worst_class(strategy, [0, 1], change=permuted) == 1
+
+
+def test_a_label_learned_anew_does_not_keep_the_others_of_a_growing_head_from_training():
+    strategy = nice_for(nn.Sequential(nn.Linear(12, 64), nn.ReLU(), IncrementalClassifier(64)))
+    teach(strategy, [0, 1])
+    strategy.forget([0])
+    before = hidden_in_use(strategy)
+    teach(strategy, [0, 2, 3])
+    assert hidden_in_use(strategy) > before
+    assert worst_class(strategy, range(4)) == 1
 
 
 STEPS = st.tuples(

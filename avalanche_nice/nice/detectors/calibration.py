@@ -16,10 +16,10 @@ MOST_RIVALS = 128
 # A stream of small experiences is calibrated whenever it has grown by this factor.
 GROWTH = 1.05
 # The least variance in any direction, as a share of the average. Tables want little, and pixels much.
-RIDGES = torch.tensor([0.01, 0.1, 1.0])
-_RIDGE_PRIOR = torch.tensor([0.0, 0.0, 1.0])
+RIDGES = torch.tensor([0.01, 0.1, 1.0]).float()
+_RIDGE_PRIOR = torch.tensor([0.0, 0.0, 1.0]).float()
 
-_LOG_TEMPERATURES = torch.linspace(-3, 4, 36)
+_LOG_TEMPERATURES = torch.linspace(-3, 4, 36).float()
 _LOGIT_WEIGHTS = torch.tensor([0, 0.125, 0.25, 0.5, 1])
 
 
@@ -114,6 +114,6 @@ def best_logit_weight(scores: Tensor, logits: Tensor, answers: Tensor) -> float:
 
 def _brier(scores: Tensor, answers: Tensor) -> Tensor:
     """With all classes counting alike. Unlike the cross-entropy, it is not ruled by a few wrong labels."""
-    errors = (scores.softmax(-1) - nn.functional.one_hot(answers, scores.shape[-1])).square().sum(-1)
-    weights = 1 / answers.bincount()[answers]
+    errors = (scores.float().softmax(-1) - nn.functional.one_hot(answers, scores.shape[-1])).square().sum(-1)
+    weights = 1 / answers.bincount()[answers].float()
     return errors @ weights * weights.sum() / weights.square().sum()

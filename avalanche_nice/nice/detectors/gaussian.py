@@ -22,13 +22,15 @@ from avalanche_nice.nice.detectors.features import (
 )
 from avalanche_nice.nice.detectors.likelihood import Chain, tempered
 from avalanche_nice.nice.detectors.migration import from_format_1
-from avalanche_nice.nice.detectors.packing import tensor_bytes
+from avalanche_nice.nice.detectors.packing import floats, tensor_bytes
 from avalanche_nice.nice.detectors.records import Record, Records, shift_from
 from avalanche_nice.nice.network import NEVER, Layer, MeanActivation, Tap
+from avalanche_nice.training.checks import NonFiniteError
 
 # A class whose mean has moved by this share of its variance is in another domain.
 FAR = 0.25
 _LEAST_EVIDENCE = 16
+_LARGEST = 1e12  # Of a scaled feature; sums of squares must stay finite.
 _LEAST_SAMPLE_LIMIT = 1500
 _VALUES_PER_READ = 2**26
 _PROBE_SAMPLES = 64
@@ -62,12 +64,13 @@ class GaussianDetector(DecisionRule):
         budget = episode.bytes_per_class * (episode.n_labels or n_records)
         self.logit_weights = nn.functional.pad(self.logit_weights, (0, int(is_new)))
         for index, rows in enumerate(_groups(episode, width)):
-            parts = [part.float().cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
+            parts = [floats(part).cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
             if added and not index:
                 self._add_views(added, parts[-len(added) :], episode)
-            scaled = Features(self._stored_views())(parts).split([len(own) for own in rows.values()])
+            scaled = _checked(Features(self._stored_views())(parts)).split(list(map(len, rows.values())))
             samples, share = dict(zip(rows, scaled, strict=True)), (budget - self._overhead) / n_records
-            if not index and calibration.is_due(self.records.count(), sum(map(len, scaled))):
+            is_due = episode.is_trained or calibration.is_due(self.records.count(), sum(map(len, scaled)))
+            if is_due and not index:
                 self._calibrate(episode, rows, samples, share)
             self.records.update(samples, share, episode.generator)
         if self.memory_bytes > budget:
@@ -82,7 +85,7 @@ class GaussianDetector(DecisionRule):
         taps, scale = self.taps(), Features(self._stored_views())
         nearest, moves = {}, []
         for label, rows in zip(episode.classes, episode.rows_by_class(_PROBE_SAMPLES), strict=True):
-            x = scale([part.float().cpu() for part in episode.read(taps, rows)])
+            x = scale([floats(part).cpu() for part in episode.read(taps, rows)])
             records = {output: Record.restore(self.records.classes[output]) for output in homes[label]}
             shifts = {output: shift_from(record, x) for output, record in records.items()}
             nearest[label] = min(shifts, key=shifts.__getitem__)
@@ -188,7 +191,7 @@ class GaussianDetector(DecisionRule):
             asked = torch.cat(list(rows.values()))[held_out.positions[which]]
             densities = held_out.densities[self.belief.weights.argmax(), which]
             scores = tempered(densities, self.belief.temperature)[:, columns]
-            weight = calibration.best_logit_weight(scores, episode.logits(new, asked).float().cpu(), answers)
+            weight = calibration.best_logit_weight(scores, floats(episode.logits(new, asked)).cpu(), answers)
             # The network has seen these samples, which flatters it the more, the fewer a class has.
             smallest = self._smallest_new_class(episode)
             width = sum(View.restore(stored).width for stored in self.views[0])
@@ -217,10 +220,19 @@ class _Answer(nn.Module):
         )
 
     def forward(self, logits: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
-        scores, familiarity = self.chain(self.features(parts))
+        scores, familiarity = self.chain(self.features(parts).clamp(-_LARGEST, _LARGEST))
         scores = scores.index_select(1, self.order)
         within = self.by_episode(scores + self.logit_weights * logits).log_softmax(2)
         return self.by_episode.undo(self.by_episode(scores).logsumexp(2, keepdim=True) + within), familiarity
+
+
+def _checked(scaled: Tensor) -> Tensor:
+    if not (scaled.abs() <= _LARGEST).all():
+        raise NonFiniteError(
+            "A sample holds a NaN or an infinity, or a value too far from all others to compute with. "
+            "Correct or remove it; nothing of this experience was learned."
+        )
+    return scaled
 
 
 def _groups(episode: Episode, width: int) -> Iterator[dict[int, Tensor]]:

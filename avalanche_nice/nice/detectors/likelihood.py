@@ -14,6 +14,8 @@ TAILS = 4.0
 OWN_PRIOR = 1.5
 # Log-odds beyond this grow only with their logarithm.
 DOUBT = 6.0
+# A mean so many times further out than the usual one does not move the origin.
+_ASTRAY = 30
 
 
 class Link(nn.Module):
@@ -38,7 +40,9 @@ class Link(nn.Module):
         counts, spreads = torch.tensor([record.count for record in records]), spreads_of(records)
         means = torch.stack([record.mean[:width] for record in records])
         # Tight classes need the most precision, so the origin lies near them.
-        centre = (means / spreads[:, None]).sum(0) / (1 / spreads).sum()
+        offsets = (means - means.median(0).values).norm(dim=1)
+        pulls = (offsets <= _ASTRAY * offsets.quantile(0.5, interpolation="higher")) / spreads
+        centre = pulls @ means / pulls.sum()
         rows, diagonal, prior = shared.regularised(ridge)
         unit = diagonal.rsqrt()
         # In these units S^-1 = I - common' @ common.
@@ -134,7 +138,7 @@ def tempered(densities: Tensor, temperature: Tensor | float) -> Tensor:
 def _woodbury(rows: Tensor, solved: Tensor) -> tuple[Tensor, Tensor]:
     """P with (A + rows' rows)^-1 = A^-1 - P' P, given rows A^-1; and half the log of the gain in volume."""
     inner = (solved @ rows.mT).double() + torch.eye(rows.shape[-2])
-    factor = torch.linalg.cholesky(inner).float()
+    factor = torch.linalg.cholesky(inner).to(rows.dtype)
     log_volume = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
     return torch.linalg.solve_triangular(factor, solved, upper=False), log_volume
 

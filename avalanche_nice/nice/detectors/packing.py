@@ -26,6 +26,10 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     return torch.from_numpy(rows @ (1 << np.arange(bits, dtype=np.int32)))
 
 
+def floats(values: Tensor) -> Tensor:
+    return values.to(torch.get_default_dtype())
+
+
 def tensor_bytes(state: Any) -> int:
     """The size of all tensors in nested dicts and lists."""
     if isinstance(state, dict):
@@ -51,13 +55,13 @@ def quantised(vectors: Tensor, bits: int) -> dict[str, Any]:
         step = (centred * vectors).sum(1, keepdim=True) / centred.square().sum(1, keepdim=True).clamp(min=0.5)
         low = (vectors - step * codes).mean(1, keepdim=True)
     levels = torch.cat([low, step], 1).to(_level_type(bits))
-    low, step = levels.float().split(1, 1)
+    low, step = floats(levels).split(1, 1)
     return {"bits": bits, "levels": levels, "codes": pack(nearest_codes(), bits)}
 
 
 def restored(stored: dict[str, Any], width: int) -> Tensor:
     """The rows that `quantised` stored."""
-    low, step = stored["levels"].float().split(1, 1)
+    low, step = floats(stored["levels"]).split(1, 1)
     return low + step * unpack(stored["codes"], stored["bits"], len(low) * width).view(len(low), width)
 
 
@@ -65,6 +69,11 @@ def row_bits(count: float, n_added: float) -> int:
     """The bits of the shortest row. Each update rounds afresh, so many small ones need a finer scale."""
     n_updates = count / n_added if n_added else 1
     return LEAST_ROW_BITS + max(math.ceil(math.log(max(n_updates, 1) / _HARMLESS_UPDATES, 4)), 0)
+
+
+def extra_mean_bits(count: float, n_added: float) -> int:
+    """A mean stops following its samples once an update is smaller than half a step of its scale."""
+    return max(math.ceil(math.log2(count / n_added / _HARMLESS_UPDATES * 4)), 0) if n_added else 0
 
 
 def quantised_rows(rows: Tensor, room: float, least_bits: int) -> list[dict[str, Any]]:

@@ -23,6 +23,8 @@ DIRECTIONS_SHARE = 0.8
 SPREAD_PRIOR = 4.0
 # The noise on the mean of a class that has a single input, as a share of a class's variance.
 BLUR = 0.5
+# No sample counts as further from its class than this many times the usual distance.
+REACH = 6.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +45,10 @@ class Record:
     def store(self, room: int, n_added: float = 0) -> dict[str, Any]:
         """Directions come largest first, and those that do not fit into `room` bytes are dropped."""
         width, bits = len(self.mean), packing.row_bits(self.count, n_added)
-        mean_bits, directions_room = _layout(width, room)
+        mean_bits, directions_room = _layout(width, room, packing.extra_mean_bits(self.count, n_added))
         return {
             "width": width,
-            "moments": torch.tensor([self.count, self.spread]),
+            "moments": torch.tensor([self.count, self.spread]).float(),
             "mean": packing.quantised(self.mean[None], mean_bits),
             "directions": packing.quantised_rows(self.directions, directions_room, bits),
         }
@@ -88,7 +90,7 @@ class Records:
         room, count = int(min(share, room_left())), 0.0
         for label, features in samples.items():
             old = Record.restore(self.classes[label]) if label in self.classes else None
-            record, scatter = _merged(old, features, room, generator)
+            record, scatter = _merged(old, _tamed(features, old), room, generator)
             leftover = self._put(label, record, scatter, room, len(features))
             # The deviation of a pair would give back both samples.
             if record.count > 2 and record.spread > 0:
@@ -107,6 +109,9 @@ class Records:
         """What the classes added to the shared covariance, which holds no mean, stays."""
         for label in labels:
             del self.classes[label]
+        if self.classes and tensor_bytes(self.classes) > budget:
+            room = budget // len(self.classes)
+            self.classes = {label: Record.restore(each).store(room) for label, each in self.classes.items()}
         if tensor_bytes(self.state_dict()) > budget:
             shared = Shared.restore(self.shared, 0)
             self.shared = shared.store(budget - tensor_bytes(self.classes), torch.Generator().manual_seed(0))
@@ -189,6 +194,19 @@ def spreads_of(records: Sequence[Record]) -> Tensor:
     )
 
 
+def _tamed(features: Tensor, old: Record | None) -> Tensor:
+    """Outliers are drawn in, since a record could never be rid of them."""
+    if old is not None and old.spread and old.count >= len(features):
+        width = len(old.mean)
+        centre = torch.cat([old.mean, features[:, width:].median(0).values])
+        usual = (width * old.spread) ** 0.5
+    else:
+        width, centre = features.shape[1], features.median(0).values
+        usual = float((features - centre).norm(dim=1).median())
+    excess = (features - centre)[:, :width].norm(dim=1, keepdim=True) / (REACH * usual or math.inf)
+    return torch.where(excess > 1, centre + (features - centre) / excess, features)
+
+
 def _merged(
     old: Record | None, features: Tensor, room: int, generator: torch.Generator
 ) -> tuple[Record, Tensor]:
@@ -210,8 +228,8 @@ def _merged(
     return Record(count, spread, mean, directions), scatter
 
 
-def _layout(width: int, room: int) -> tuple[int, float]:
+def _layout(width: int, room: int, extra_bits: int = 0) -> tuple[int, float]:
     """The bits of the mean and the bytes of the directions, for a record in `room` bytes."""
     room -= 8  # Its count and spread.
-    bits = max(packing.finest_bits(width, room / 8), min(packing.finest_bits(width, room), 8))
+    bits = max(packing.finest_bits(width, room / 8), min(packing.finest_bits(width, room), 8 + extra_bits))
     return bits, DIRECTIONS_SHARE * (room - packing.quantised_bytes(width, bits))

@@ -43,7 +43,7 @@ class Shared:
         dropped = (self.rows.square().sum(0) - kept.square().sum(0)).clamp(min=0)
         return {
             "width": width,
-            "count": torch.tensor(self.count),
+            "count": torch.tensor(self.count).float(),
             "rows": groups,
             "rest": packing.quantised((self.rest + dropped).sqrt()[None], _REST_BITS),
         }

@@ -82,7 +82,7 @@ class AgingPlugin(SupervisedPlugin):
         )
 
     def before_training_epoch(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
-        if self.learner.phases is None:  # The records have taken in the experience, and no neuron trains.
+        if self.learner.phases is None:  # The experience is for the records alone.
             strategy.stop_training()
             return
         self.learner.phases.optimizer = strategy.optimizer
@@ -108,7 +108,7 @@ class AgingPlugin(SupervisedPlugin):
         self.learner.require_phases().masked_step().restore_weights()
 
     def after_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
-        if self.learner.phases is not None:
+        if self.learner.is_in_episode:
             self.learner.end_episode(strategy.mb_output)
         publish_summary(strategy, self.learner)
 

@@ -132,6 +132,8 @@ class NICE(Strategy):
         episodes, known = torch.as_tensor(episode).long(), len(self.episode_classes)
         if episodes.shape not in ((), (len(x),)) or not ((episodes >= 0) & (episodes < known)).all():
             raise ValueError(f"episode must be an index below {known}, or one such index for each input.")
+        if not all(self.episode_classes[index] for index in episodes.unique()):
+            raise ValueError("All classes of that episode have been forgotten.")
         parts = iter(episodes.expand(len(x)).to(self.device).split(self.eval_mb_size))
         return self._infer(lambda batch: self.learner.scores(batch, next(parts)), x).exp()
 
@@ -186,8 +188,10 @@ class NICE(Strategy):
         self.learner.growth.deepen(self.learner.require_network(), units)
 
     def grow_outputs(self, n_outputs: int) -> None:
-        """Give the head at least `n_outputs` outputs."""
-        self.learner.growth.grow_outputs(self.learner.require_network(), n_outputs)
+        """Give the head outputs for at least `n_outputs` labels."""
+        self.learner.growth.grow_outputs(
+            self.learner.require_network(), n_outputs + len(self.learner.classes.aliases)
+        )
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         # Avalanche would grow a dynamic head for test classes, even in mid-episode.
@@ -248,8 +252,7 @@ class NICE(Strategy):
     def _after_training_exp(self, **kwargs: Any) -> None:
         self._drop_extra_epochs()
         # First, so that every plugin meets a finished episode.
-        if self.learner.phases is not None:
-            self.learner.end_episode(self.mb_output)
+        self.learner.end_episode(self.mb_output)
         self._episode_start = None
         super()._after_training_exp(**kwargs)
 
