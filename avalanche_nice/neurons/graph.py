@@ -82,9 +82,9 @@ class NeuronGraph:
             behind = {module for node in labeller.learning for module in node.meta["inside"]}
             behind.update(_modules_run_by(labeller.learning), [model] if cut is None else [])
             self.front_modules = [module for module in model.modules() if module not in behind]
-            own = {weight for each in self.parametric for weight in each.module.parameters()}
+            owned = {weight for each in self.parametric for weight in each.module.parameters()}
             self.front_weights = [
-                each for each in model.parameters() if each.requires_grad and each not in own
+                each for each in model.parameters() if each.requires_grad and each not in owned
             ]
         self._check_outputs()
         self.recordings = _by_name(list(self._recordings()))

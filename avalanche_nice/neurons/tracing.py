@@ -107,7 +107,7 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self.opened, self.hidden, self.names = opened, hidden, names
         self.inside: list[nn.Module] = []  # After an error, where it happened.
-        self.under_no_grad: nn.Module | None = None
+        self.under_no_grad: list[nn.Module] = []
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         is_closed = m in self.hidden or (is_frozen(m) and m not in self.opened)
@@ -118,7 +118,7 @@ class _Tracer(fx.Tracer):
             # Its own masking of unseen classes is replaced by NICE's.
             return m.get_submodule("classifier")(args[0])
         if not torch.is_grad_enabled() and any(weight.requires_grad for weight in m.parameters()):
-            self.under_no_grad = m if self.under_no_grad is None else self.under_no_grad
+            self.under_no_grad.append(m)
         self.inside.append(m)
         result = super().call_module(m, forward, args, kwargs)
         self.inside.pop()
@@ -156,9 +156,9 @@ def _trace_in_mode(model: nn.Module, tracer: _Tracer, *, training: bool) -> fx.G
         if has_drawn_since(before):
             raise _Lost("it draws random numbers")
         members = _rename_members(root, graph)
-    if (module := tracer.under_no_grad) in tracer.names:
+    if idle := [module for module in tracer.under_no_grad if module in tracer.names]:
         raise ValueError(
-            f"NICE cannot train '{tracer.names[module]}' ({type(module).__name__}): it runs under no_grad, "  # type: ignore[index]
+            f"NICE cannot train '{tracer.names[idle[0]]}' ({type(idle[0]).__name__}): it runs under no_grad, "
             "but its parameters are not frozen. Freeze it with requires_grad_(False)."
         )
     traced = fx.GraphModule(members, graph)

@@ -304,7 +304,7 @@ def _proved(graph: NeuronGraph, model: nn.Module, example: Tensor) -> NeuronGrap
         (found,) = frozen_slice(graph, everything, [readout]).module(*Front(graph)(example.clone()))
     for head in model.modules():
         if is_incremental_head(head):
-            expected = torch.where(expected == head.mask_value, found, expected)
+            expected = torch.where(expected.eq(head.mask_value), found, expected)  # type: ignore[arg-type]
     if (found - expected).abs().max() > 0.02 * expected.abs().max() + 1e-5:
         raise UnsupportedModelError(
             "The model does something that torch.fx does not see, such as a hook that changes a result "

@@ -141,7 +141,7 @@ def output_of(model: nn.Module, x: Any) -> Any:
 def logits_in(output: Any) -> Any:
     """The output itself or its `logits`; what was computed in bfloat16 comes as float32."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    return logits.float() if getattr(logits, "dtype", None) is torch.bfloat16 else logits
+    return logits.float() if isinstance(logits, Tensor) and logits.dtype is torch.bfloat16 else logits
 
 
 def logits_of(model: nn.Module, x: Any) -> Tensor:

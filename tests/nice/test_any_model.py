@@ -176,6 +176,7 @@ def test_a_model_learns_every_episode_keeps_old_logits_resumes_and_exports(name,
     assert str(resumed.summary()) == str(strategy.summary())
     exported = strategy.export()
     assert not any("avalanche" in type(each).__module__ for each in exported.modules())
+    assert not any(key.endswith(f"{layers[-1]}.weight") for key in exported.state_dict())
     torch.testing.assert_close(exported(x).exp(), strategy.predict_proba(x), atol=1e-3, rtol=0)
 
 

@@ -1,4 +1,4 @@
-"""Exporting a NICE whose input may be a dict of tensors."""
+"""What export needs for a model with an opaque front, or with a dict of tensors as its input."""
 
 import copy
 import math
@@ -16,6 +16,7 @@ from avalanche_nice.training.inputs import Fields
 def export_any(predictor: Predictor, example: Any) -> nn.Module:
     """`export`, tried on a batch of another size than it recorded."""
     module = _export_fields(predictor, example) if isinstance(example, Fields) else export(predictor, example)
+    module = _without_unused_weights(module)
     try:
         with torch.no_grad():
             if (rows := len(module(example.to("cpu").clone()))) != len(example):
@@ -26,6 +27,13 @@ def export_any(predictor: Predictor, example: Any) -> nn.Module:
             "plain number, as len(x) does; use x.shape[0]."
         ) from error
     return module
+
+
+def _without_unused_weights(module: Any) -> nn.Module:
+    """A front that runs the model's own code brings along the layers behind it, spare neurons and all."""
+    # Dropout counts as random even in eval mode.
+    module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    return fx.GraphModule(module, module.graph).eval()
 
 
 def _export_fields(predictor: Predictor, example: Fields) -> nn.Module:
