@@ -45,8 +45,8 @@ class DataSettings(BaseModel):
 
     episodes: Episodes | None = None
     class_order: Literal["fixed", "shuffled", "shuffled-episodes"] = "fixed"
-    test_fraction: float = Field(0.2, gt=0, lt=1)
-    validation_fraction: float = Field(0, ge=0, lt=1)
+    test_fraction: float = Field(default=0.2, gt=0, lt=1)
+    validation_fraction: float = Field(default=0, ge=0, lt=1)
     train_per_class: PositiveInt | None = None
     train_per_episode: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
@@ -63,9 +63,9 @@ class DataSettings(BaseModel):
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8-sig"
     # It lifts a refusal for one command and changes no result, so it is never stored.
-    check_range: bool = Field(True, exclude=True)
+    check_range: bool = Field(default=True, exclude=True)
     # Where the backbone computes. The commands set it from --device.
-    device: str = Field("cpu", exclude=True)
+    device: str = Field(default="cpu", exclude=True)
 
     @property
     def has_backbone(self) -> bool:

@@ -126,8 +126,8 @@ class ImageEncoder(nn.Module):
             pooled = self.network(torch.zeros(1, 3, height, width)).get("pooler_output")
         # A classifier's checkpoint holds no pooler, and the one that is made up for it is random.
         self.has_pooler = pooled is not None and not any("pooler" in key for key in missing)
-        statistics = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else ([0.0], [1.0])
-        return Resize(height, width, share, "shortest_edge" in size, filter_name), *statistics
+        mean, deviation = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else ([0.0], [1.0])
+        return Resize(height, width, share, "shortest_edge" in size, filter_name), mean, deviation
 
 
 class TextEncoder(nn.Module):

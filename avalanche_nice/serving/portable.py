@@ -30,7 +30,7 @@ class Pipeline(nn.Module):
         self.backbone = conventions.backbone and backbone_for(
             conventions.backbone.reads, model.about.data, conventions
         )
-        self.encoder = self.backbone and self.backbone.encoder()
+        self.encoder: Any = self.backbone and self.backbone.encoder()
         self.scaling, self.observer = model.about.scaling, model.as_module()
         self.register_buffer("fills", torch.tensor(conventions.fills) if conventions.fills else None)
         self.register_buffer("labels", torch.tensor(model.labels))
@@ -57,7 +57,9 @@ class Pipeline(nn.Module):
         form, encoder = self.input_format, self.encoder
         notes: dict[str, Any] = {"columns": form.columns}
         if isinstance(encoder, ImageEncoder) or form.is_image:
-            notes["resize"] = dataclasses.asdict(encoder.resize if encoder else Resize(*form.shape[1:3]))
+            notes["resize"] = dataclasses.asdict(
+                encoder.resize if encoder else Resize(form.shape[1], form.shape[2])
+            )
         if self.backbone and isinstance(encoder, TextEncoder):
             name, revision = self.backbone.name, self.backbone.revision
             notes["tokenizer"] = {"name": name, "revision": revision, "max_length": encoder.max_length}
@@ -77,7 +79,6 @@ class Pipeline(nn.Module):
         return (probabilities, familiarity) if "familiarity" in self.output_names else probabilities
 
     def _joined(self, inputs: list[Tensor]) -> Tensor:
-        assert self.encoder is not None
         others = (
             list(inputs.pop(0).split([each for each in self.widths if each], 1)) if any(self.widths) else []
         )

@@ -51,7 +51,7 @@ class Settings(BaseModel):
         """Vectors need no hidden neurons: the class records read them as they are."""
         model, is_flat = self.model, len(shape) == 1
         if is_flat and model.name == "auto":
-            model = ModelRecipe(**{"hidden": []} | model.model_dump() | {"name": "mlp"})
+            model = ModelRecipe.model_validate({"hidden": []} | model.model_dump() | {"name": "mlp"})
         memory = self.memory_per_class or (MEMORY_FOR_VECTORS if is_flat else MEMORY_FOR_IMAGES)
         return self.model_copy(update={"model": model.resolved(shape, n_classes), "memory_per_class": memory})
 

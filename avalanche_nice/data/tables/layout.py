@@ -117,7 +117,7 @@ def frame_layout(
     header = _Header([str(name) for name in frame.columns])
     features = [header.position(name, "the training data") for name in wanted or header.names]
     is_number = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
-    cells = {
+    cells: dict[int, list[str]] = {
         at: []
         if is_number[at]
         else frame.iloc[:, at].dropna()[:_SAMPLE_ROWS].astype(str).str.strip().tolist()
