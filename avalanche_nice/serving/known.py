@@ -21,6 +21,8 @@ _FOLDS = 4
 _DRAWS = 32
 _MOST_STRAYS = 512
 _FEWEST_STRAYS = 20
+# Differences between classes up to this are taken for chance, which the strays hold already.
+_CHANCE = 0.3
 # Until samples say otherwise.
 _USUAL_STRAYS = torch.special.ndtri(torch.linspace(0.01, 0.99, 50)) * 0.45
 
@@ -74,4 +76,5 @@ def _chain_and_typical(
     sizes = (spreads_of(own) * torch.tensor([1 + 1 / record.count for record in own])).sqrt()
     noise = sizes[:, None, None] * noise / noise.square().mean().sqrt()
     draws = torch.stack([record.mean for record in own])[:, None] + noise
-    return chain, chain(draws.flatten(0, 1))[1].view(len(own), _DRAWS).mean(1)
+    typical = chain(draws.flatten(0, 1))[1].view(len(own), _DRAWS).mean(1)
+    return chain, typical - (typical - typical.median()).clamp(-_CHANCE, _CHANCE)
