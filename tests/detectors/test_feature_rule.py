@@ -26,10 +26,10 @@ def test_small_cnn_is_read_at_episode_ones_channels_of_its_second_convolution():
 def test_deep_network_is_read_at_the_end_of_each_resolution():
     sizes = [32, 32, 16, 16, 8, 8]
     layers = [layer(f"conv{index}", "hidden", 40, size, size) for index, size in enumerate(sizes)]
-    views = grids([layer("x", "input", 3, 32, 32), *layers], 20_000)
+    views = grids([layer("x", "input", 3, 32, 32), *layers], 9_000)
     assert list(views) == ["conv1", "conv3", "conv5"]
     assert views["conv1"][1] > views["conv5"][1]
-    assert list(grids(layers, 60_000)) == ["conv0", "conv1", "conv3", "conv5"]
+    assert list(grids(layers, 20_000)) == ["conv0", "conv1", "conv3", "conv5"]
 
 
 def test_backbone_features_are_read_whole():

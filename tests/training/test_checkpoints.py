@@ -84,15 +84,25 @@ def test_saving_and_loading_changes_nothing(name, episodes, tmp_path):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_checkpoint_of_format_1_opens_predicts_as_it_did_and_goes_on(name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_opens_predicts_as_it_did_and_goes_on(name, version):
     strategy = build(name, seed=5)
-    recorded = load_checkpoint(strategy, TESTS / "stored" / "format-1" / f"{name}.pt")
+    recorded = load_checkpoint(strategy, TESTS / "stored" / f"format-{version}" / f"{name}.pt")
     assert torch.equal(strategy.predict(recorded["inputs"]), recorded["predictions"])
     assert strategy.episode_classes == [[0, 1], [2, 3]]
-    # NICE's records gain their counts, and the covariance that they share gains a diagonal.
-    assert 0 <= strategy.memory_bytes - recorded["memory_bytes"] <= (80 if name == "NICE" else 0)
+    # Format 1's records gain their counts, and the covariance that they share gains a diagonal.
+    assert (
+        0 <= strategy.memory_bytes - recorded["memory_bytes"] <= (80 if (name, version) == ("NICE", 1) else 0)
+    )
     strategy.train(blob_benchmark().train_stream[2])
     assert strategy.clock.train_exp_counter == 3
+
+
+def test_a_stored_nice_keeps_its_second_domain_its_small_class_and_what_it_forgot():
+    strategy = build("NICE", seed=5)
+    recorded = load_checkpoint(strategy, TESTS / "stored" / "format-2" / "NICE-streams.pt")
+    assert strategy.episode_classes == [[0, 1], [0, 1], [3]]
+    assert torch.allclose(strategy.predict_proba(recorded["inputs"]), recorded["probabilities"], atol=1e-3)
 
 
 def test_plugins_and_a_running_schedule_resume_on_avalanches_own_strategy(tmp_path):
