@@ -114,6 +114,7 @@ class _Watcher(TorchFunctionMode):
         self.last = "no operation on tensors"
         self._calls: list[_Call] = []
         self._reads: dict[int, list[int]] = defaultdict(list)  # When each tensor's values were used, by id.
+        self._last_writes: dict[int, int] = {}
         self._starts: dict[nn.Module, int] = {}
         self._clock = itertools.count()
         self._thread = threading.get_ident()
@@ -137,6 +138,8 @@ class _Watcher(TorchFunctionMode):
             for tensor in tensors:
                 self._reads[id(tensor)].append(now)
             self.last = f"{name}()"
+            if tensors and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
+                self._last_writes[id(tensors[0])] = now
             if is_activation(name) and args and len(tensors) == 1 and tensors[0] is args[0]:
                 self._calls.append(
                     _Call(_Activation(func, args[1:], kwargs or {}), args[0], output, now, now)
@@ -151,6 +154,9 @@ class _Watcher(TorchFunctionMode):
                 continue
             if chain and call.end > chain[0].start:
                 continue
+            # After `logits += skip(x)` they are no longer this call's result, even if skip starts at zero.
+            if not chain and call.end < self._last_writes.get(id(logits), -1):
+                break
             # What else reads a hidden layer may steer the model's code by it.
             if chain and any(call.end < time < chain[0].start for time in self._reads[id(call.output)]):
                 break

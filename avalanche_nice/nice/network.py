@@ -126,6 +126,10 @@ class AgedNetwork:
         frozen = set(frozen_modules(self.model)) if self.front_learns else None
         return [module for module in self.graph.front_modules if frozen is None or module in frozen]
 
+    def held_weights(self) -> list[Tensor]:
+        """The weights that this episode leaves alone, even if somebody unfreezes them in the middle of it."""
+        return [] if self.front_learns else [*self.graph.front_weights, *self._frozen]
+
     def _keeps_front(self, graph: NeuronGraph) -> bool:
         is_open = not (self.is_front_fixed and graph.has_opaque_front)
         return is_open or len(graph.front_weights) <= len(self.graph.front_weights)
@@ -310,4 +314,18 @@ def _proved(graph: NeuronGraph, model: nn.Module, example: Tensor) -> NeuronGrap
             "The model does something that torch.fx does not see, such as a hook that changes a result "
             "or random numbers in eval mode, so NICE cannot keep its old outputs fixed."
         )
+    if graph.front_weights and _mixes_samples(Front(graph), example):
+        raise UnsupportedModelError(
+            "The model's result for one sample depends on the rest of the batch, even in eval mode. Look for "
+            "a batch norm with track_running_stats=False, or a layer that lacks batch_first=True."
+        )
     return graph
+
+
+def _mixes_samples(front: Front, example: Tensor) -> bool:
+    """The last sample is compared, since a layer that takes the batch for time reads the earlier ones."""
+    with preserved_randomness():
+        pairs = zip(
+            front(example.clone()), front(example[-1:].repeat_interleave(len(example), 0)), strict=True
+        )
+    return any((a[-1].float() - b[-1].float()).abs().max() > 1e-3 * a.float().abs().max() for a, b in pairs)

@@ -47,13 +47,11 @@ UNSPLITTABLE = [
     (lambda: nn.LayerNorm([8, 4, 4]), r"'culprit' \(LayerNorm\)"),
     (lambda: nn.LocalResponseNorm(2), r"'culprit' \(LocalResponseNorm\)"),
     (lambda: nn.Softmax(1), r"'culprit' \(Softmax\)"),
-    (lambda: nn.BatchNorm2d(8, track_running_stats=False), "'culprit'.*track_running_stats=True"),
     (nn.PReLU, r"'culprit'.*PReLU\(8\)"),
     (lambda: nn.AvgPool3d((3, 1, 1), 1, (1, 0, 0)), r"'culprit' \(AvgPool3d\).*across channels"),
     (lambda: nn.Conv2d(8, 8, 1).requires_grad_(False), "'culprit'.*frozen but comes after"),
     (lambda: nn.Linear(4, 4), "'culprit'.*channels on axis 1"),
     (lambda: Apply(lambda x: x - x.mean(1, keepdim=True)), r"mean\(\) in 'culprit'"),
-    (lambda: Apply(lambda x: x - x.mean(0)), r"mean\(\) in 'culprit'"),
     (lambda: Apply(lambda x: x @ x), r"matmul\(\) in 'culprit'"),
     (lambda: Apply(lambda x: x * x[:, :1]), r"mul\(\) in 'culprit'.*spreads"),
     (lambda: Apply(lambda x: 1 / x), r"truediv\(\) in 'culprit'"),
@@ -63,6 +61,11 @@ UNSPLITTABLE = [
     (NoisyInTraining, None),
     (twice, "'culprit.0'.*used twice"),
     (with_doubling_hook, None),
+]
+ACROSS_SAMPLES = [
+    (lambda: nn.BatchNorm2d(8, track_running_stats=False), "'culprit'.*track_running_stats=True"),
+    (lambda: Apply(lambda x: x - x.mean(0)), r"mean\(\) in 'culprit'"),
+    (lambda: Apply(lambda x: x.cumsum(0)), r"cumsum\(\) in 'culprit'"),
 ]
 
 
@@ -82,7 +85,15 @@ def test_an_operation_that_would_leak_joins_the_front_with_all_before_it(build):
     assert set(graph.front_weights) == set(front)
 
 
-@pytest.mark.parametrize(("build", "message"), [case for case in UNSPLITTABLE if case[1]])
+@pytest.mark.parametrize("build", [build for build, _ in ACROSS_SAMPLES])
+def test_a_front_that_mixes_the_samples_of_a_batch_is_refused(build):
+    model = ending_in(build())
+    model.add_module("head", nn.Sequential(nn.Flatten(), nn.Linear(128, 4)))
+    with pytest.raises(UnsupportedModelError, match="depends on the rest of the batch"):
+        AgedNetwork(model, torch.zeros(2, 3, 4, 4))
+
+
+@pytest.mark.parametrize(("build", "message"), [case for case in UNSPLITTABLE + ACROSS_SAMPLES if case[1]])
 def test_with_no_layer_behind_it_the_operation_is_refused_by_name(build, message):
     model = ending_in(build())
     model.add_module("pool", nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()))
@@ -95,6 +106,21 @@ def test_a_hook_that_changes_the_logits_is_refused():
     model[2].register_forward_hook(lambda _, __, output: output.flip(1))
     with pytest.raises(UnsupportedModelError, match="hook that changes a result"):
         AgedNetwork(model, torch.zeros(2, 4))
+
+
+def test_logits_that_untraceable_code_changes_in_place_are_refused():
+    class Skipping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.offset = nn.Linear(4, 4), nn.Parameter(torch.zeros(4))
+
+        def forward(self, x):
+            logits = self.head(x.view(len(x), -1))
+            logits += self.offset
+            return logits
+
+    with pytest.raises(UnsupportedModelError, match=r"last step is add_\(\)"):
+        AgedNetwork(Skipping(), torch.zeros(2, 4))
 
 
 def test_a_final_softmax_is_sent_outside_the_model():

@@ -11,7 +11,16 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import make_icarl_net
 from avalanche.training import Naive
 from five_strategies import SETTINGS, build
-from helpers import accuracy, blob_benchmark, blobs, from_datasets, nice_for, same_weights, tensors_of
+from helpers import (
+    accuracy,
+    blob_benchmark,
+    blobs,
+    from_datasets,
+    nice_for,
+    same_weights,
+    tensors_of,
+    train_checking_old_logits,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset, default_collate
@@ -210,6 +219,34 @@ def test_the_masked_step_holds_a_fixed_front(make_model, on_naive):
     strategy.train(stream[1])
     assert torch.equal(own_logits(model, x)[:, :2], first)
     assert all(flags_of(model))
+
+
+class Functional(nn.Module):
+    """It can be traced, and its own code keeps the statistics of its front."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(12, 16), nn.Linear(16, 16), nn.Linear(16, 6)
+        self.register_buffer("mean", torch.zeros(16))
+        self.register_buffer("variance", torch.ones(16))
+
+    def forward(self, x):
+        x = self.second(self.first(x))
+        return self.head(F.batch_norm(x, self.mean, self.variance, training=self.training))
+
+
+class Unfreezing(SupervisedPlugin):
+    def before_training_epoch(self, strategy, **kwargs):
+        if strategy.clock.train_exp_counter == 1:
+            strategy.model.requires_grad_(True)
+
+
+@pytest.mark.parametrize("plugins", [[], [Unfreezing()]], ids=["statistics", "unfrozen in mid-episode"])
+def test_the_masked_step_holds_a_front_against_the_users_code(plugins):
+    model = Functional()
+    model.first.requires_grad_(False)
+    strategy = strategy_for(model, plugins=plugins, fast=False)
+    train_checking_old_logits(strategy, blob_benchmark(EPISODES[:2], per_class=8))
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

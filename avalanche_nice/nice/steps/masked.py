@@ -14,7 +14,7 @@ class MaskedStep:
     def __init__(self, network: AgedNetwork, damping: Damping) -> None:
         self._damped = DampedWeights(damping.factors(network.graph))
         self._front = network.held_modules()
-        self._front_weights = [] if network.front_learns else network.graph.front_weights
+        self._front_weights = network.held_weights()
         self._switched_off: list[Tensor] = []
         masks = training_masks(network.graph, network.ages)
         self._held: list[tuple[Tensor, Tensor, Tensor]] = [
@@ -22,6 +22,14 @@ class MaskedStep:
             for weight, mask in masks.items()
             if weight.requires_grad and not mask.all()
         ]
+        if not network.front_learns:
+            # A module that also holds neurons trains, so its own code may update the front's statistics.
+            read = set(network.graph.front.buffers(recurse=False))
+            self._held += [
+                (each, torch.zeros_like(each, dtype=torch.bool), each.clone())
+                for each in network.model.buffers()
+                if each in read
+            ]
 
     def hold_front(self) -> None:
         """Before the forward pass, so that no gradient is formed in a front that is fixed."""
