@@ -21,6 +21,7 @@ from avalanche_nice.data.images import IMAGE_SUFFIXES
 from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.data.sources import read_data_frame, read_pictures
 from avalanche_nice.data.splits import Rows, Split
+from avalanche_nice.data.tables.layout import joined_frames
 from avalanche_nice.serving.files import FilePath, read_contents
 from avalanche_nice.serving.nice_model import NICEModel, as_classifier
 from avalanche_nice.serving.settings import Settings
@@ -81,7 +82,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
             kind = np.promote_types(kind, self.classes_.dtype)
         first = getattr(self, "first_rows_", None)
         if first and type(first[0]) is type(X):
-            X = pd.concat([first[0], X]) if isinstance(X, pd.DataFrame) else np.concatenate([first[0], X])
+            X = joined_frames(first[0], X) if isinstance(X, pd.DataFrame) else np.concatenate([first[0], X])
             names, model = np.concatenate([first[1], names]), None
         examples = self._examples(X, names, model)
         split = Split([sorted(set(names))], Rows.whole(examples), None)
@@ -198,9 +199,9 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         if pd.isna(y).any():
             raise ValueError(f"Input y contains NaN, at position {pd.isna(y).argmax()}; label or remove it.")
         check_classification_targets(y)
-        if hasattr(self, "model_") and (y.dtype.kind in "biuf") != (self.classes_.dtype.kind in "biuf"):
+        if hasattr(self, "model_") and (new := _kind_of(y)) != (old := _kind_of(self.classes_)):
             raise ValueError(
-                f"Labels such as {y[0]} and {self.classes_[0]} mix text and numbers; use one kind."
+                f"Labels such as {y[0]} and {self.classes_[0]} mix {new} and {old}; use one kind."
             )
         return y
 
@@ -255,11 +256,19 @@ def _are_texts(items: list[Any], like: InputFormat | None, data: DataSettings) -
     if like:
         return like.columns is not None and any(isinstance(each, str) for each in items)
     texts = [each for each in items if isinstance(each, str)]
-    if all(os.path.splitext(text)[1].lower() in IMAGE_SUFFIXES for text in texts):
+    # A stray file among photos must be refused as an image, and not turn all the paths into sentences.
+    n_files = sum(
+        os.path.splitext(each)[1].lower() in IMAGE_SUFFIXES or os.path.isfile(each) for each in texts
+    )
+    if not texts or n_files > len(texts) / 2:
         return False
     if not data.has_backbone:
         raise ValueError('Texts need a backbone, such as NICEClassifier(backbone="auto").')
     return True
+
+
+def _kind_of(labels: np.ndarray) -> str:
+    return "booleans" if labels.dtype.kind == "b" else "numbers" if labels.dtype.kind in "iuf" else "text"
 
 
 def _names_of(labels: np.ndarray) -> np.ndarray:

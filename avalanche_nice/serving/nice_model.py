@@ -154,7 +154,8 @@ class NICEModel(Model):
                 )
                 vars(self).pop("known_threshold", None)
                 if before and calibration.is_due(before.count(), len(samples)):
-                    self._measure_strays(samples, before)
+                    with self._without_unnamed_classes_on_error():
+                        self._measure_strays(samples, before)
 
     def _forget(self, labels: list[int]) -> None:
         self.learner.forget(labels)
@@ -186,6 +187,16 @@ class NICEModel(Model):
                 features[outputs[label][-1]] = scale([part.float().cpu() for part in read(taps, rows)])
         share = bytes_per_class(self.context.memory_per_class, network.layers(0))
         self.strays = known.with_strays_of(features, before, detector, share, self.strays)
+
+    @contextmanager
+    def _without_unnamed_classes_on_error(self) -> Iterator[None]:
+        """After Ctrl-C the next new class would get such a label, and the samples behind it."""
+        try:
+            yield
+        except BaseException:
+            if n_named := len(self.about.names):
+                self._forget([label for label in self.learner.classes.outputs_by_label() if label >= n_named])
+            raise
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:

@@ -119,6 +119,9 @@ def _write_program(
     program = torch.export.export(pipeline, tuple(examples.values()), dynamic_shapes=sizes)
     # Loading unpickles the example inputs, so the file is better without them.
     program.example_inputs = None
+    # Stack traces name the folders of this machine.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
     # PyTorch's own writer would not say why a write failed.
     with io.BytesIO() as buffer:
         torch.export.save(program, buffer, extra_files=notes)
@@ -140,6 +143,8 @@ def _write_onnx(
         )
     assert converted is not None
     converted.model.metadata_props.update(notes)
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     # An ONNX file holds 2 GB at most. From 1.5 GB on, this puts the weights into NAME.data beside it.
     converted.save(path)
 

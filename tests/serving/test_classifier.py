@@ -1,10 +1,12 @@
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from sklearn.datasets import load_digits, load_wine
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
@@ -13,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from avalanche_nice import NICEClassifier
+from avalanche_nice.serving import portable
 
 X, X_TEST, Y, Y_TEST = train_test_split(*load_digits(return_X_y=True), train_size=400, random_state=0)
 
@@ -114,12 +117,45 @@ def test_a_refused_call_changes_nothing():
     for x, y, message in (
         (X[:2] * 1e30, [5, 5], "too far"),
         (X[:2], ["a", "b"], "mix text and numbers"),
+        (X[:2], [True, False], "mix booleans and numbers"),
         (X[:2], [5, None], "contains NaN"),
         (X[:2, :5], [5, 5], "5 features"),
     ):
         with pytest.raises(ValueError, match=message):
             classifier.partial_fit(x, y)
     assert np.array_equal(classifier.predict_proba(X_TEST), before)
+
+
+@pytest.mark.parametrize("settings", [{}, {"hidden": [32], "epochs": 2}])
+def test_an_interrupted_class_does_not_become_part_of_the_next(settings):
+    classifier = taught([Y < 2], **settings)
+    stop = mock.patch("avalanche_nice.serving.known.with_strays_of", side_effect=KeyboardInterrupt)
+    with stop, pytest.raises(KeyboardInterrupt):
+        classifier.partial_fit(X[Y == 2], Y[Y == 2])
+    classifier.partial_fit(X[Y == 4], Y[Y == 4])
+    assert classifier.classes_.tolist() == [0, 1, 4]
+    assert classifier.score(X_TEST[Y_TEST == 4], Y_TEST[Y_TEST == 4]) > 0.9
+    assert np.mean(classifier.score_samples(X_TEST[Y_TEST == 2]) >= classifier.known_threshold_) < 0.5
+
+
+def test_the_first_rows_keep_to_the_columns_of_the_first_call():
+    frame, y = pd.DataFrame(X[:20, 20:23], columns=["a", "b", "c"]), Y[:20]
+    classifier = NICEClassifier().fit(frame[:10], y[:10])
+    with pytest.raises(ValueError, match="no column 'a'"):
+        classifier.partial_fit(frame[10:].rename(columns={"a": "other"}), y[10:])
+    classifier.partial_fit(frame.assign(label=y)[10:].rename(columns=str.upper).iloc[:, ::-1], y[10:])
+    assert np.array_equal(
+        classifier.predict_proba(frame), NICEClassifier().fit(frame, y).predict_proba(frame)
+    )
+
+
+def test_a_stray_file_does_not_turn_the_paths_of_photos_into_texts(tmp_path):
+    paths = [str(tmp_path / name) for name in ("0.png", "1.png", "Thumbs.db")]
+    for path in paths[:2]:
+        Image.new("RGB", (8, 8)).save(path)
+    Path(paths[2]).write_text("no picture")
+    with pytest.raises(ValueError, match=r"Thumbs\.db"):
+        NICEClassifier().fit(paths, ["cat", "dog", "dog"])
 
 
 def test_a_data_frame_may_hold_categories_dates_and_gaps():
@@ -140,6 +176,13 @@ def test_a_data_frame_may_hold_categories_dates_and_gaps():
     assert classifier.score(frame[60:].iloc[:, ::-1], y[60:]) == 1
     with pytest.raises(ValueError, match="no column 'size'"):
         classifier.predict(frame.drop(columns="size"))
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_an_export_names_no_folder_of_this_machine(tmp_path, whole, name):
+    portable.export(whole.model_, tmp_path / name)
+    for folder in (Path(portable.__file__).parent, Path(torch.__file__).parent, tmp_path):
+        assert bytes(folder) not in (tmp_path / name).read_bytes()
 
 
 def test_a_file_that_is_no_classifier_is_refused(tmp_path, whole):

@@ -139,6 +139,16 @@ def frame_layout(
     return TableLayout("", "", None, 0, header.names, None, kinds, dates, [])
 
 
+def joined_frames(first: pd.DataFrame, later: pd.DataFrame) -> pd.DataFrame:
+    """The rows of both, in the columns of the first, which are found by name as in any later table."""
+    try:
+        header = _Header([str(name) for name in later.columns])
+        places = [header.position(str(name), "the training data") for name in first.columns]
+    except ValueError as error:
+        raise ValueError(f"Cannot read X: {error}.") from error
+    return pd.concat([first, later.iloc[:, places].set_axis(first.columns, axis=1)])
+
+
 def _settled_kinds(
     cells: dict[int, list[str]],
     found: list[Kind],
