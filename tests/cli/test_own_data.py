@@ -51,8 +51,8 @@ def test_a_run_prints_and_records_what_it_understood_and_no_path(train):
         "Split:    320 samples to train on in 2 episode(s), and 80 to score on, held out",
         "Note:     unused columns in numbered-noise.csv: sample_id",
     ]
-    # Chance is 25, with a standard error of 5.
-    assert results("out")["accuracy"].item() < 40
+    # On 100 random splits of these rows, quadratic discriminants score 30 ± 5. With the counter it is 82.
+    assert results("out")["accuracy"].item() < 45
     saved = saved_run("out", "nice")
     for record in (json.loads(saved.with_name("run.json").read_text()), read_extra(saved)["run"]):
         assert record["data_summary"]["features"] == ["f1", "f2"]

@@ -213,3 +213,20 @@ def test_a_stored_file_of_format_1_answers_and_goes_on():
         "wren",
         "tit",
     ]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("my card number {} is lost", "needs a backbone"), ("cats/cat{}.JPG", "pictures")],
+)
+def test_a_column_that_would_be_kept_word_for_word_is_refused(pattern, message):
+    frame = pd.DataFrame({"note": [pattern.format(row) for row in range(40)], "size": np.arange(40) % 7})
+    with pytest.raises(ValueError, match=message):
+        NICEClassifier().fit(frame, np.arange(40) % 2)
+
+
+def test_whole_number_categories_are_recognised_beside_a_missing_cell():
+    y = np.arange(40) % 2
+    classifier = NICEClassifier().fit(pd.DataFrame({"shop": pd.Categorical(y + 1)}), y)
+    with pytest.warns(UserWarning):
+        assert classifier.predict(pd.DataFrame({"shop": [1, 2, np.nan]}))[:2].tolist() == [0, 1]

@@ -20,6 +20,7 @@ _YEAR_FIRST = re.compile(rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}")
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)[-/.](\d{{4}})({_TIME})")
 # Chinese, Japanese and Thai have no spaces, so two of their characters count as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]{2,}")
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|gif|bmp|tiff?|webp|avif)$", re.IGNORECASE)
 _MOST_FIXED_PHRASES = 10
 
 
@@ -40,6 +41,21 @@ def kind_of(cells: list[str]) -> Kind:
     ):
         return "text"
     return "category" if all(cell[0].isalpha() for cell in cells) else "number"
+
+
+def check_text(cells: list[str], has_backbone: bool) -> None:
+    """Refuse a column of kind "text" that would teach nothing true."""
+    if sum(bool(_IMAGE_FILE.search(cell)) for cell in cells) > len(cells) / 2:
+        raise ValueError(
+            f"a column holds names of pictures, such as {cells[0]!r}, and a table's pictures are not read. "
+            "Sort them into a folder for each class, or leave the column out (data.ignore_columns)"
+        )
+    # As categories they would match no later row, and be saved word for word.
+    if not has_backbone and len(set(cells)) > max(len(cells) / 2, _MOST_FIXED_PHRASES):
+        raise ValueError(
+            f"a column holds free text, such as {cells[0]!r:.60}, which needs a backbone. Give one, or leave "
+            "the column out (data.ignore_columns)"
+        )
 
 
 def find_date_order(cells: list[str], otherwise: DateOrder | None) -> DateOrder | None:

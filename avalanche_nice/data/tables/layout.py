@@ -13,7 +13,7 @@ import pandas as pd
 
 from avalanche_nice.data.examples import Columns, Conventions, listed
 from avalanche_nice.data.settings import DataSettings
-from avalanche_nice.data.tables.kinds import DateOrder, Kind, find_date_order, kind_of
+from avalanche_nice.data.tables.kinds import DateOrder, Kind, check_text, find_date_order, kind_of
 from avalanche_nice.data.tables.numbers import find_decimal
 
 _LABEL_NAMES = ("label", "labels", "target")
@@ -158,7 +158,10 @@ def _settled_kinds(
 ) -> tuple[dict[int, Kind], dict[int, DateOrder | None]]:
     """The features' kinds, which a later file takes from the first, and the order of each one's dates."""
     known = earlier.dates if earlier else {}
-    # Without a backbone, phrases can only be categories.
+    for own, kind in zip(cells.values(), found, strict=False):
+        if kind == "text":
+            check_text(own, settings.has_backbone)
+    # Without a backbone, a few fixed phrases can only be categories.
     kinds: list[Kind] = [
         "category" if each == "text" and not settings.has_backbone else each for each in found
     ]

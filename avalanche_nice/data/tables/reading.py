@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import re
 import tempfile
 import zipfile
 from collections import Counter
@@ -231,7 +232,9 @@ def _texts(cells: pd.Series) -> pd.Series:
 
 
 def _categories(cells: pd.Series) -> pd.Series:
-    return _texts(cells).astype("category").map(folded).astype("category")
+    # One missing cell turns a column of whole numbers into floats.
+    names = _texts(cells).astype("category").map(lambda name: folded(re.sub(r"^(-?\d+)\.0$", r"\1", name)))
+    return names.astype("category")
 
 
 def _numbers(cells: pd.Series, layout: TableLayout) -> np.ndarray:
