@@ -20,7 +20,9 @@ RIDGES = torch.tensor([0.01, 0.1, 1.0]).float()
 _RIDGE_PRIOR = torch.tensor([0.0, 0.0, 1.0]).float()
 
 _LOG_TEMPERATURES = torch.linspace(-3, 4, 36).float()
-_LOGIT_WEIGHTS = torch.tensor([0, 0.125, 0.25, 0.5, 1])
+_LOGIT_WEIGHTS = torch.tensor([0, 0.125, 0.25, 0.5, 1, 2, 4])
+# Logits count for more than the densities only from so many samples a class on.
+_AMPLE = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +109,14 @@ def cross_validate(
     return HeldOut(list(trial.classes), torch.cat(densities, 1), torch.cat(answers), torch.cat(positions))
 
 
-def best_logit_weight(scores: Tensor, logits: Tensor, answers: Tensor) -> float:
-    """The weight with which the logits most improve the scores of the episode's classes."""
-    return float(_LOGIT_WEIGHTS[_brier(scores + _LOGIT_WEIGHTS[:, None, None] * logits, answers).argmin()])
+def logit_weight(scores: Tensor, logits: Tensor, answers: Tensor, smallest_class: int, width: int) -> float:
+    """The weight with which the logits most improve the scores of the episode's classes, cut for flattery.
+
+    The network has seen these samples, which flatters it the more, the fewer a class has.
+    """
+    weights = _LOGIT_WEIGHTS[max(smallest_class / _AMPLE, 1) >= _LOGIT_WEIGHTS]
+    best = weights[_brier(scores + weights[:, None, None] * logits, answers).argmin()]
+    return float(best) * smallest_class / (smallest_class + width)
 
 
 def _brier(scores: Tensor, answers: Tensor) -> Tensor:

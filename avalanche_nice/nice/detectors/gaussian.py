@@ -191,11 +191,9 @@ class GaussianDetector(DecisionRule):
             asked = torch.cat(list(rows.values()))[held_out.positions[which]]
             densities = held_out.densities[self.belief.weights.argmax(), which]
             scores = tempered(densities, self.belief.temperature)[:, columns]
-            weight = calibration.best_logit_weight(scores, floats(episode.logits(new, asked)).cpu(), answers)
-            # The network has seen these samples, which flatters it the more, the fewer a class has.
-            smallest = self._smallest_new_class(episode)
+            logits, smallest = floats(episode.logits(new, asked)).cpu(), self._smallest_new_class(episode)
             width = sum(View.restore(stored).width for stored in self.views[0])
-            self.logit_weights[-1] = weight * smallest / (smallest + width)
+            self.logit_weights[-1] = calibration.logit_weight(scores, logits, answers, smallest, width)
 
 
 class _Answer(nn.Module):
