@@ -103,7 +103,11 @@ class ImageEncoder(nn.Module):
     def _load_timm(self, folder: Path) -> tuple[Resize, Any, Any]:
         import timm
 
-        self.network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0)
+        # Left to choose, timm would take any weights in the folder, and read them with torch.load.
+        weights = {"source": "", "file": str(folder / "model.safetensors")}
+        self.network = timm.create_model(
+            f"local-dir:{folder}", pretrained=True, pretrained_cfg_overlay=weights, num_classes=0
+        )
         own = timm.data.resolve_model_data_config(self.network)
         _, height, width = own["input_size"]
         keeps_aspect = own["crop_mode"] != "squash"
