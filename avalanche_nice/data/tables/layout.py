@@ -158,9 +158,9 @@ def _settled_kinds(
 ) -> tuple[dict[int, Kind], dict[int, DateOrder | None]]:
     """The features' kinds, which a later file takes from the first, and the order of each one's dates."""
     known = earlier.dates if earlier else {}
-    for own, kind in zip(cells.values(), found, strict=False):
+    for column, kind in zip(cells.values(), found, strict=False):
         if kind == "text":
-            check_text(own, settings.has_backbone)
+            check_text(column, settings.has_backbone)
     # Without a backbone, a few fixed phrases can only be categories.
     kinds: list[Kind] = [
         "category" if each == "text" and not settings.has_backbone else each for each in found
