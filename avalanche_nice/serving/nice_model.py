@@ -22,7 +22,6 @@ from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.detectors import GaussianDetector, calibration
 from avalanche_nice.nice.detectors.base import bytes_per_class
-from avalanche_nice.nice.detectors.features import Features
 from avalanche_nice.nice.detectors.records import Records
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.growth import SPARE_SHARE
@@ -178,7 +177,7 @@ class NICEModel(Model):
         detector, network = self.context.detector, self.learner.require_network()
         assert isinstance(detector, GaussianDetector)
         read, taps = EpisodeData(network, samples, 0).reader(), detector.taps()
-        scale = Features([stored for added in detector.views for stored in added])
+        scale = detector.scaler()
         outputs, features = self.learner.classes.outputs_by_label(), {}
         with evaluating(network.model):
             for label in known.spaced(samples.labels.unique().tolist()):

@@ -67,7 +67,7 @@ class GaussianDetector(DecisionRule):
             parts = [floats(part).cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
             if added and not index:
                 self._add_views(added, parts[-len(added) :], episode)
-            scaled = _checked(Features(self._stored_views())(parts)).split(list(map(len, rows.values())))
+            scaled = _checked(self.scaler()(parts)).split(list(map(len, rows.values())))
             samples, share = dict(zip(rows, scaled, strict=True)), (budget - self._overhead) / n_records
             is_due = episode.is_trained or calibration.is_due(self.records.count(), sum(map(len, scaled)))
             if is_due and not index:
@@ -82,7 +82,7 @@ class GaussianDetector(DecisionRule):
 
     def match(self, episode: Episode, homes: Mapping[int, list[int]]) -> tuple[dict[int, int], bool]:
         """The nearest record of each label; and whether the classes have moved, and new records fit."""
-        taps, scale = self.taps(), Features(self._stored_views())
+        taps, scale = self.taps(), self.scaler()
         nearest, moves = {}, []
         for label, rows in zip(episode.classes, episode.rows_by_class(_PROBE_SAMPLES), strict=True):
             x = scale([floats(part).cpu() for part in episode.read(taps, rows)])
@@ -103,11 +103,15 @@ class GaussianDetector(DecisionRule):
     def taps(self) -> list[Tap]:
         return [View.restore(stored).tap() for stored in self._stored_views()]
 
+    def scaler(self) -> Features:
+        """From the results of the taps to the features that the records hold."""
+        return Features(self._stored_views())
+
     def answerer(self, episodes: Sequence[Sequence[int]]) -> nn.Module:
         self._check_sharing()
         chain = Chain(*self.records.restore(), self.belief.ridge, self.belief.temperature, self.sharing)
         order = self.records.columns([label for classes in episodes for label in classes])
-        return _Answer(Features(self._stored_views()), chain, order, episodes, self.logit_weights.float())
+        return _Answer(self.scaler(), chain, order, episodes, self.logit_weights.float())
 
     @property
     def settings(self) -> dict[str, Any]:
