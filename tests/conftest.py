@@ -1,6 +1,8 @@
 import os
+import random
 from functools import cache
 
+import numpy as np
 import pytest
 import tiny_backbones
 import torch
@@ -16,6 +18,9 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def seeded():
+    # Avalanche draws from all three, for instance for a validation split.
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 
