@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from avalanche_nice.strategies.checkpoint import load_checkpoint, save_checkpoint
     from avalanche_nice.strategies.nice import NICE, AgingPlugin, ContextPlugin
     from avalanche_nice.strategies.sleep import Sleep, SleepPlugin
+    from avalanche_nice.training.augmentation.pipeline import Augmentation
 
 __version__ = "0.3.0"
 
@@ -18,6 +19,7 @@ __all__ = [
     "NICE",
     "XDER",
     "AgingPlugin",
+    "Augmentation",
     "ContextPlugin",
     "NICEClassifier",
     "Sleep",
@@ -36,6 +38,7 @@ _HOMES = {
     "sleep": ("sleep_once",),
     "strategies.sleep": ("Sleep", "SleepPlugin"),
     "strategies.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "training.augmentation.pipeline": ("Augmentation",),
 }
 
 

@@ -30,13 +30,22 @@ class RowCache:
 
 
 class EpisodeData:
-    """Gives the results of the model's front; one that is not learning runs once for each sample."""
+    """Gives the results of the model's front; one that is not learning runs once for each sample.
+
+    With `is_augmented`, each training step brings inputs of its own. All else reads the samples as they are.
+    """
 
     def __init__(
-        self, network: AgedNetwork, samples: Samples, cache_bytes: int, unaugmented: Samples | None = None
+        self,
+        network: AgedNetwork,
+        samples: Samples,
+        cache_bytes: int,
+        unaugmented: Samples | None = None,
+        is_augmented: bool = False,
     ) -> None:
         self.network = network
         self.samples = samples
+        self.is_augmented = is_augmented
         self._unaugmented = unaugmented
         self.graph = network.graph_for(samples.example.shape[1:])
         self.front = Front(self.graph)
@@ -59,7 +68,7 @@ class EpisodeData:
 
     def inlets(self, rows: Tensor, x: Tensor | None = None) -> list[Tensor]:
         """`x` holds the rows' inputs, if they have been read already."""
-        if self._inlets:
+        if self._inlets and (x is None or not self.is_augmented):
             return [cache.take(rows.to(self.samples.device)) for cache in self._inlets]
         return self.front(self.samples.take(rows) if x is None else x)
 

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +27,12 @@ from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import release_statistics
 from avalanche_nice.nice.summary import Summary, summarise
 from avalanche_nice.training import checks
+from avalanche_nice.training.augmentation.pipeline import as_augmentation
 from avalanche_nice.training.batches import Batches, drops_last_sample
 from avalanche_nice.training.inputs import as_inputs, made_up
 from avalanche_nice.training.precision import Precision, checked_precision
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES, Samples
+from avalanche_nice.training.schedule import Schedule, as_factory
 
 PHASES = 5
 EPOCHS = 10
@@ -94,9 +96,14 @@ class Learner:
         epochs: int | None = None,
         batch_size: int = 32,
         criterion: Criterion | None = None,
+        augment: Any = None,
+        scheduler: Any = None,
     ) -> None:
-        """One episode with no strategy. An error undoes it."""
+        """One episode with no strategy. An error undoes it. `augment` and `scheduler` are as for `NICE`."""
         criterion = criterion or nn.CrossEntropyLoss()
+        augment, scheduler = as_augmentation(augment), as_factory(scheduler)
+        if augment is not None:
+            augment.check(samples.example)
         checks.require_at_least(1, batch_size=batch_size)
         if epochs is None:
             epochs = enough_epochs(EPOCHS, math.ceil(len(samples) / batch_size), LEAST_STEPS)
@@ -108,16 +115,20 @@ class Learner:
         drop_last = drops_last_sample(self.model, len(samples), batch_size)
         batches = Batches(samples, batch_size, shuffle=True, drop_last=drop_last)
         self.model.to(samples.device).train()
-        with self._undone_on_error():
-            self.begin_episode(samples, optimizer, criterion)
+        with self._undone_on_error(), ExitStack() as at_end:
+            self.begin_episode(samples, optimizer, criterion, is_augmented=augment is not None)
             if self.phases is None:
                 self.end_episode()
                 return
             _add_new_weights(optimizer, self.model)
+            if schedule := scheduler and Schedule(scheduler, optimizer, epochs * len(batches)):
+                at_end.callback(schedule.close)
             for epoch in range(epochs):
                 self.begin_epoch(epoch, epochs, len(batches))
                 for rows in batches.index_batches():
-                    logits, loss = self.step(rows, criterion)
+                    if schedule:
+                        schedule.before_step()
+                    logits, loss = self.step(rows, criterion, augment and augment.batch(samples.batch(rows)))
                 self.write_back()
                 if not checks.all_finite(
                     [loss, *(each for each in self.model.parameters() if each.requires_grad)]
@@ -147,12 +158,14 @@ class Learner:
         *,
         unaugmented: Samples | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        is_augmented: bool = False,
     ) -> None:
         """Phase 1: a ration of the spare neurons and the outputs of the new classes become learners.
 
         If there is too little to train them on, `phases` stays None, and only `end_episode` is left to call.
 
         :param unaugmented: the same rows as they will come at test time, for the detector.
+        :param is_augmented: each `step` will be given a `batch` that differs from the samples.
         """
         if self._start is None or self.is_in_episode:
             self.prepare(samples, unaugmented)
@@ -160,7 +173,7 @@ class Learner:
         network, plan = self._attach(samples), self._plan
         if plan is None or plan.routes.keys() != set(samples.labels.unique().tolist()):
             plan = self._plan_for(EpisodeData(network, samples, 0, unaugmented))
-        data = EpisodeData(network, samples, cache_bytes, unaugmented)
+        data = EpisodeData(network, samples, cache_bytes, unaugmented, is_augmented)
         self._copy_unfrozen_weights()
         if not plan.trains:
             health.warn_of_untrained_front(network, len(samples), self.least_samples)

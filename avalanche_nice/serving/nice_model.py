@@ -30,7 +30,7 @@ from avalanche_nice.serving import known
 from avalanche_nice.serving.export import Observer
 from avalanche_nice.serving.files import CHECKPOINT_VERSION, FilePath, check_version, write_contents
 from avalanche_nice.serving.model import Description, Model, check_trusted
-from avalanche_nice.serving.settings import Settings, make_optimizer
+from avalanche_nice.serving.settings import Settings, make_augmentation, make_optimizer
 from avalanche_nice.training.checks import evaluating
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
@@ -150,6 +150,8 @@ class NICEModel(Model):
                     epochs=enough_epochs(settings.epochs, steps, settings.least_steps),
                     batch_size=settings.batch_size,
                     criterion=criterion,
+                    augment=make_augmentation(settings, self.about.input_format, self.about.scaling),
+                    scheduler=settings.scheduler,
                 )
                 vars(self).pop("known_threshold", None)
                 if before and calibration.is_due(before.count(), len(samples)):

@@ -6,12 +6,23 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from torch import nn
 
+from avalanche_nice.data.formats import InputFormat
+from avalanche_nice.data.scaling import Scaling
 from avalanche_nice.models.recipe import ModelRecipe
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
 from avalanche_nice.nice.learner import EPOCHS, LEAST_SAMPLES, LEAST_STEPS
+from avalanche_nice.training.augmentation.pipeline import Augmentation
 from avalanche_nice.training.precision import Precision
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES
-from avalanche_nice.training.settings import Count, NonNegative, Positive, Whole
+from avalanche_nice.training.settings import (
+    Count,
+    Named,
+    NonNegative,
+    Positive,
+    SeveralNamed,
+    Whole,
+    as_section,
+)
 
 # 128 bytes a feature: even the first few classes have room for the whole of their shared covariance.
 MEMORY_FOR_VECTORS = 1024
@@ -23,9 +34,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: Annotated[ModelRecipe, BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v)] = (
-        ModelRecipe()
-    )
+    model: Annotated[ModelRecipe, BeforeValidator(as_section)] = ModelRecipe()
     seed: Whole = 0
     epochs: Count = EPOCHS
     least_steps: Whole = LEAST_STEPS
@@ -35,6 +44,8 @@ class Settings(BaseModel):
     momentum: Annotated[NonNegative, Field(lt=1)] = 0.9
     weight_decay: NonNegative = 0
     loss: Literal["cross-entropy", "rectified-error"] = "cross-entropy"
+    augment: SeveralNamed = []
+    scheduler: Named | None = None
     precision: Precision = "float32"
     cache_bytes: Whole = DEFAULT_CACHE_BYTES
 
@@ -58,6 +69,23 @@ class Settings(BaseModel):
     @property
     def has_neurons(self) -> bool:
         return self.model.name != "mlp" or (self.model.model_extra or {}).get("hidden") != []
+
+
+def pixel_statistics(input_format: InputFormat, scaling: Scaling) -> dict[str, list[float]]:
+    """Each channel's `mean` and `std` for pixels that run from 0 to 1. Empty for all but 8-bit images."""
+    parts = {"mean": scaling.offset, "std": scaling.scale} if input_format.is_image else {}
+    return {
+        name: (part.flatten() / 255).expand(input_format.shape[0]).tolist() for name, part in parts.items()
+    }
+
+
+def make_augmentation(settings: Any, input_format: InputFormat, scaling: Scaling) -> Augmentation | None:
+    """From the `augment` of these settings."""
+    return (
+        Augmentation(settings.augment, **pixel_statistics(input_format, scaling))
+        if settings.augment
+        else None
+    )
 
 
 def make_optimizer(settings: Any, model: nn.Module) -> torch.optim.Optimizer:

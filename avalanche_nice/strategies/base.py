@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +16,7 @@ from avalanche_nice.strategies.state import Snapshot
 from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.inputs import as_inputs, logits_of
-from avalanche_nice.training.precision import Precision, checked_precision, computing_in
+from avalanche_nice.training.precision import Precision
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
 
@@ -29,7 +28,7 @@ class Strategy(Guarded, SupervisedTemplate):
     """Avalanche's template with cached batches, checks before each episode, `predict` and a state dict.
 
     An episode that fails or is interrupted is undone, so the strategy is always at an episode's end.
-    Threads take turns in `train`, `eval` and `predict`. `precision` is that of the training passes alone.
+    Threads take turns in `train`, `eval` and `predict`. `Recipe` describes the last three arguments.
     """
 
     allows_returning_classes = True
@@ -49,9 +48,10 @@ class Strategy(Guarded, SupervisedTemplate):
         evaluator: Any = default_evaluator,
         eval_every: int = -1,
         peval_mode: str = "epoch",
+        augment: Any = None,
+        scheduler: Any = None,
         precision: Precision = "float32",
     ) -> None:
-        self.precision = checked_precision(precision)
         super().__init__(
             model=model,
             optimizer=optimizer,
@@ -64,6 +64,9 @@ class Strategy(Guarded, SupervisedTemplate):
             evaluator=evaluator,
             eval_every=eval_every,
             peval_mode=peval_mode,
+            augment=augment,
+            scheduler=scheduler,
+            precision=precision,
         )
         self.generator = derived_generator()
         self._episode_classes: list[list[int]] = []
@@ -107,7 +110,7 @@ class Strategy(Guarded, SupervisedTemplate):
     def forward(self) -> Tensor:
         if not self.is_training:
             return self.scores(self.mb_x)
-        with self._in_training_precision():
+        with self.in_training_precision():
             return logits_of(self.model, self.mb_x)
 
     def make_train_dataloader(self, *args: Any, **kwargs: Any) -> None:
@@ -119,9 +122,6 @@ class Strategy(Guarded, SupervisedTemplate):
         assert self.samples is not None
         self._episode_start = Snapshot(self, without=self._undone_by_others())
         self._open_episode(self.samples.labels.unique().tolist())
-
-    def _in_training_precision(self) -> AbstractContextManager[Any]:
-        return computing_in(self.precision, self.device)
 
     def _count_outputs(self, example: Tensor) -> int:
         return checks.count_outputs(self.model, example)

@@ -16,6 +16,7 @@ from avalanche_nice.strategies.datasets import classes_of, original_labels
 from avalanche_nice.strategies.forgetting import Pairing, pairing_metrics
 from avalanche_nice.strategies.internals import cancel_stop
 from avalanche_nice.strategies.loaders import CachedBatches
+from avalanche_nice.strategies.recipe import Recipe
 from avalanche_nice.training import checks
 from avalanche_nice.training.devices import check_device
 from avalanche_nice.training.frozen import FrozenModes
@@ -27,7 +28,7 @@ from avalanche_nice.training.samples import Samples
 _cleared: WeakSet[Any] = WeakSet()  # Benchmarks whose labels have been checked.
 
 
-class Guarded(CachedBatches):
+class Guarded(Recipe, CachedBatches):
     """Mix into a `SupervisedTemplate`, ahead of it, to stop what would train to a wrong result."""
 
     experience: Any

@@ -45,7 +45,7 @@ def check_model(model: nn.Module) -> None:
     if half or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         raise ValueError(
             "Use a float32 model outside torch.autocast. For mixed precision, pass precision='bfloat16' to "
-            "NICE, Sleep, XDER, FDR or TAMiL."
+            "the strategy."
         )
 
 

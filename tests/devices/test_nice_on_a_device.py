@@ -11,7 +11,7 @@ from simulated_device import state
 from simulation import SIM, also_on_a_gpu, simulated
 from torch import nn
 
-from avalanche_nice import load_checkpoint, save_checkpoint
+from avalanche_nice import Augmentation, load_checkpoint, save_checkpoint
 from avalanche_nice.models.resnet import ResNet18
 
 TWO_EPISODES = ((0, 1), (2, 3))
@@ -99,3 +99,25 @@ def test_under_tf32_a_deep_model_passes_its_self_checks_and_growth_only_rounds_o
     assert sum(map(torch.numel, strategy.model.parameters())) > size
     change = (logits_of(strategy.model, x)[:, :2] - before).abs().max()
     assert change <= 1e-2 * before.abs().max()
+
+
+@also_on_a_gpu
+@simulated
+def test_graphs_are_replayed_under_augmentation_and_a_schedule_to_the_cpus_result(device):
+    benchmark, model, twins = blob_benchmark(TWO_EPISODES, IMAGE, per_class=24), cnn().double(), []
+    for place in ("cpu", device):
+        torch.manual_seed(1)
+        twins.append(copy.deepcopy(model))
+        recipe = {"augment": ["crop", "flip", "cutout"], "scheduler": "one-cycle"}
+        train_checking_old_logits(nice_for(twins[-1], device=place, train_epochs=4, **recipe), benchmark)
+    assert device != SIM or state.replays > 0
+    assert_agree(list(twins[1].parameters()), list(twins[0].parameters()))
+
+
+@simulated
+def test_augmentation_never_waits_for_the_device():
+    augment = Augmentation(["crop", "flip", "vertical-flip", "colour", "grey", "cutout"], [0.5], [0.25])
+    x = torch.rand(32, *IMAGE).to(SIM)
+    augment.check(x)
+    state.sync_mode = "error"
+    assert augment(x).device == x.device

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from architectures import ZOO
-from five_strategies import SETTINGS, build
+from five_strategies import SETTINGS, STOCK_SETTINGS, build
 from helpers import (
     accuracy,
     accuracy_given_episode,
@@ -41,6 +41,17 @@ def test_training_runs_in_bfloat16_and_the_answer_in_float32(name, options):
         assert accuracy(low, benchmark.test_stream) >= accuracy(full, benchmark.test_stream) - 0.1
     assert answering.types[False] == {torch.float32}
     assert low.scores(tensors_of(*benchmark.test_stream)[0]).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", STOCK_SETTINGS)
+def test_avalanches_methods_train_in_bfloat16_and_are_scored_in_float32(name):
+    benchmark = blob_benchmark(per_class=16)
+    strategy = build(name, precision="bfloat16", train_epochs=1)
+    with Products() as training:
+        strategy.train(benchmark.train_stream[:2])
+    with Products() as scoring:
+        strategy.eval(benchmark.test_stream[0])
+    assert training.types[True] == {torch.bfloat16} and scoring.types[False] == {torch.float32}
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**30])

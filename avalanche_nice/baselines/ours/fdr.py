@@ -27,7 +27,7 @@ class FDR(ReplayStrategy):
     def forward(self) -> Tensor:
         if not self.is_training:
             return super().forward()
-        with self._in_training_precision():
+        with self.in_training_precision():
             return self._passes(self.mb_x)
 
     def optimizer_step(self) -> None:
@@ -36,7 +36,7 @@ class FDR(ReplayStrategy):
             slots = self._draw()
             self.optimizer.zero_grad()
             replayed = self._replayed(slots)
-            with self._in_training_precision():
+            with self.in_training_precision():
                 outputs = self._passes(replayed)
             (self.alpha * function_distance(outputs, self.memory.take("logits", slots))).backward()
             super().optimizer_step()

@@ -120,8 +120,15 @@ class ReplayStrategy(Strategy):
     def _replayed(self, slots: Tensor, *, augment: bool = True) -> Tensor:
         """The model inputs for these slots."""
         if self._raw:
-            return self._raw.transform(self.memory.take_raw(slots), "train" if augment else "eval")
-        return self.memory.take("x", slots)
+            x = self._raw.transform(self.memory.take_raw(slots), "train" if augment else "eval")
+        else:
+            x = self.memory.take("x", slots)
+        return self.augmented(x) if augment else x
+
+    @property
+    def _has_augmented_batches(self) -> bool:
+        assert self.samples is not None
+        return self.samples.is_random or self.augment is not None
 
     def _storable(self, rows: Tensor) -> Column:
         """These rows of the episode, in the form that the memory keeps."""

@@ -74,13 +74,13 @@ class TAMiL(ReplayStrategy):
         x, memory = self.mb_x, self.memory
         episodes = self._episodes(len(x))
         if not len(memory):
-            with self._in_training_precision():
+            with self.in_training_precision():
                 logits, gates = self.student(x, episodes)
             self._extra_loss = logits.new_zeros(())
         else:
             first, second = self._draw(), self._draw()
             batches = [x, self._replayed(first), self._replayed(second)]
-            with self._in_training_precision():
+            with self.in_training_precision():
                 with torch.no_grad():
                     targets, _ = self.teacher(batches[1], memory.take("episode", first))
                 (logits, compared, replayed), gates = self.student.run_batches(batches, episodes)
@@ -171,13 +171,12 @@ class TAMiL(ReplayStrategy):
         return torch.full((count,), len(self.episode_classes) - 1, device=self.device)
 
     def _offer_batch(self) -> None:
-        assert self.samples is not None
         kept, slots = reservoir_slots(self._offers, len(self.mb_y), self.mem_size, self._rng)
         self._offers += len(self.mb_y)
         if len(kept):
             rows = torch.from_numpy(kept)
             picked = rows.to(self.device, non_blocking=True)
-            is_transformed = self._raw or self.samples.is_random
+            is_transformed = self._raw or self._has_augmented_batches
             x = self._storable(self._batch_rows()[rows]) if is_transformed else self.mb_x[picked]
             self.memory.write(
                 torch.from_numpy(slots), x=x, y=self.mb_y[picked], episode=self._episodes(len(x))

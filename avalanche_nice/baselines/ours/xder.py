@@ -82,7 +82,7 @@ class XDER(ReplayStrategy):
             batches |= {"first": self._replayed(first), "second": self._replayed(second)}
         if len(blocks.future) and self.contrastive_weight:
             batches["views"], view_labels = self._contrasted_views()
-        with self._in_training_precision():
+        with self.in_training_precision():
             outputs = self._run(batches)
 
         self._terms: list[Tensor] = []
@@ -130,8 +130,7 @@ class XDER(ReplayStrategy):
         return criterion(*block)
 
     def _contrasted_views(self) -> tuple[Tensor, Tensor]:
-        assert self.samples is not None
-        x = self._unaugmented.take(self._batch_rows()) if self.samples.is_random else self.mb_x
+        x = self._unaugmented.take(self._batch_rows()) if self._has_augmented_batches else self.mb_x
         labels = self.mb_y
         if len(self.memory):
             slots = self._draw(CONTRASTED_ENTRIES)

@@ -71,7 +71,10 @@ class _CachedAGEMPlugin(AGEMPlugin):
         if self.buffers:
             x, y, *_ = self.sample_from_memory()
             strategy.optimizer.zero_grad()
-            criterion_of(strategy)(self._passes(x), y).backward()
+            x = strategy.augmented(x)
+            with strategy.in_training_precision():
+                logits = self._passes(x)
+            criterion_of(strategy)(logits, y).backward()
             self.reference_gradients = _flat(_gradients(strategy))
 
     @torch.no_grad()

@@ -68,7 +68,9 @@ class DER(ReplayBaseline, stock.DER):
         if held := len(self.buffer):
             self.batch_size_mem = min(self._full_draw, held)
             batches = self.replay_batches(self._full_draw, self._stored_logits().to(self.device))
-            self.replay_loader = (_with_tasks(batch[:-1]) + batch[-1:] for batch in batches)
+            self.replay_loader = (
+                [*_with_tasks([self.augmented(x), *rest]), logits] for x, *rest, logits in batches
+            )
 
     def _before_forward(self, **kwargs: Any) -> None:
         self.mbatch: list[Tensor] = _with_tasks(self.mbatch)

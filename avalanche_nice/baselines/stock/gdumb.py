@@ -25,7 +25,8 @@ class GDumb(ReplayBaseline, stock.GDumb):
     """After each episode the model starts again from its first weights and learns from the memory alone.
 
     `train_epochs` counts passes over the memory. The rate moves between the optimizer's and `min_lr`
-    (a tenth of it by default). `cutmix_alpha` turns CutMix on; the paper uses 1.0 for colour images.
+    (a tenth of it by default), unless a `scheduler` is given. `cutmix_alpha` turns CutMix on; the paper uses
+    1.0 for colour images.
     """
 
     @checks_settings
@@ -65,7 +66,10 @@ class GDumb(ReplayBaseline, stock.GDumb):
         self._passes = Passes(self.model)
 
     def forward(self) -> Tensor:
-        return self._passes(self.mb_x) if self.is_training else super().forward()
+        if not self.is_training:
+            return super().forward()
+        with self.in_training_precision():
+            return self._passes(self.mb_x)
 
     def criterion(self) -> Tensor:
         loss = super().criterion()
@@ -86,9 +90,10 @@ class GDumb(ReplayBaseline, stock.GDumb):
         self._gdumb.storage_policy = self._policy_at_start
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
-        for group, high in zip(self.optimizer.param_groups, self._max_lrs, strict=True):
-            low = high / 10 if self.min_lr is None else min(self.min_lr, high)
-            group["lr"] = restarting_rate(self.clock.train_exp_epochs, high, low)
+        if self.scheduler is None:
+            for group, high in zip(self.optimizer.param_groups, self._max_lrs, strict=True):
+                low = high / 10 if self.min_lr is None else min(self.min_lr, high)
+                group["lr"] = restarting_rate(self.clock.train_exp_epochs, high, low)
         super()._before_training_epoch(**kwargs)
 
     def _before_forward(self, **kwargs: Any) -> None:

@@ -90,7 +90,7 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
             raise
 
     def forward(self) -> Tensor:
-        outputs = self.model(self.mb_x)
+        outputs = super().forward()
         if self.is_training:
             return outputs
         # Avalanche gives every evaluated label a score, whether or not the model has an output for it.

@@ -8,6 +8,7 @@ from typing import Any
 from avalanche_nice.data.standard.readers import READERS
 from avalanche_nice.experiments.config.plain_yaml import MOST_BYTES, parse_yaml
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
+from avalanche_nice.training.settings import as_section
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel holds configs/ inside the package; a checkout holds it beside the package.
@@ -45,8 +46,11 @@ def nested(key: str, value: Any) -> dict[str, Any]:
 def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(below)
     for key, value in above.items():
-        both_are_sections = isinstance(value, dict) and isinstance(below.get(key), dict)
-        result[key] = merged(below[key], value) if both_are_sections else value
+        old = below.get(key)
+        if key == "scheduler" and isinstance(value, dict) and isinstance(old := as_section(old), dict):
+            # One scheduler's arguments mean nothing to another.
+            old = old if value.get("name") in (None, old.get("name")) else None
+        result[key] = merged(old, value) if isinstance(value, dict) and isinstance(old, dict) else value
     return result
 
 

@@ -11,6 +11,7 @@ from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from torch import nn
 
 from avalanche_nice.baselines import BASELINES, OWN_DEFAULTS, ColourViews
+from avalanche_nice.experiments.config.extras import build_with_extras
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
@@ -18,6 +19,7 @@ from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.learner import LEAST_STEPS
 from avalanche_nice.serving.settings import make_optimizer
 from avalanche_nice.strategies.internals import Criterion
+from avalanche_nice.training.augmentation.pipeline import Augmentation
 from avalanche_nice.training.settings import checked_setting
 
 STRATEGIES = {
@@ -96,6 +98,7 @@ def build_strategy(
     model: nn.Module,
     device: str = "cpu",
     plugins: Sequence[BasePlugin] = (),
+    augment: Augmentation | None = None,
 ) -> SupervisedTemplate:
     offered = {
         "optimizer": make_optimizer(training, model.to(device)),
@@ -115,7 +118,9 @@ def build_strategy(
     try:
         if isinstance(keywords.get("views"), dict):
             keywords = {**keywords, "views": ColourViews(**keywords["views"])}
-        return strategy_class(strategy)(model=model, **{**offered, **keywords})
+        return build_with_extras(
+            strategy_class(strategy), training, augment, {"model": model, **offered, **keywords}
+        )
     except TypeError as error:
         raise ValueError(f"Method {strategy} cannot be built from {dict(keywords)}: {error}") from error
 

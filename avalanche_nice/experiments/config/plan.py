@@ -27,6 +27,7 @@ from avalanche_nice.experiments.published import has_papers_form
 from avalanche_nice.experiments.stream import Stream, make_stream
 from avalanche_nice.experiments.terminal import show
 from avalanche_nice.models.recipe import ModelRecipe, find
+from avalanche_nice.serving.settings import make_augmentation, pixel_statistics
 from avalanche_nice.training.checks import check_labels, count_outputs
 
 _last_loaded: dict[str, Source] = {}
@@ -84,9 +85,17 @@ class Run(BaseModel):
         return make_stream(source, self.data, self.seed, joint=self.strategy == "joint")
 
     def build(
-        self, model: nn.Module, device: str = "cpu", plugins: Sequence[BasePlugin] = ()
+        self,
+        model: nn.Module,
+        device: str = "cpu",
+        plugins: Sequence[BasePlugin] = (),
+        stream: Stream | None = None,
     ) -> SupervisedTemplate:
-        return build_strategy(self.strategy, self.training, self.keywords, model, device, plugins)
+        """Without the `stream` that it will train on, the strategy is good only for answering."""
+        augment = stream and make_augmentation(self.training, stream.input_format, stream.scaling)
+        if stream and augment:
+            augment.check(stream.example)
+        return build_strategy(self.strategy, self.training, self.keywords, model, device, plugins, augment)
 
 
 def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> list[Run]:
@@ -130,7 +139,7 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
                 **common,
             )
             try:
-                run.build(recipe.build(stream.input_format.shape))
+                run.build(recipe.build(stream.input_format.shape), stream=stream)
             except ValueError as error:
                 raise ValueError(f"Settings of {method}: {error}") from error
             runs += [run.model_copy(update={"seed": seed}) for seed in config.seeds]
@@ -152,16 +161,12 @@ def _completed(
     if keywords.get("last_episode") == "final":
         keywords["last_episode"] = len(stream.episodes)
     if keywords.get("views") == "colour":
-        keywords["views"] = _pixel_statistics(stream)
+        if not stream.input_format.is_image or stream.input_format.shape[0] != 3:
+            raise ValueError(
+                "views: colour needs RGB images with 8-bit pixels; leave it out to use crops alone."
+            )
+        keywords["views"] = pixel_statistics(stream.input_format, stream.scaling)
     return keywords | memory_keywords(strategy, own, budget, memory_per_class, model, stream)
-
-
-def _pixel_statistics(stream: Stream) -> dict[str, list[float]]:
-    """The scaling of each channel, for pixels that run from 0 to 1."""
-    if not stream.input_format.is_image or stream.input_format.shape[0] != 3:
-        raise ValueError("views: colour needs RGB images with 8-bit pixels; leave it out to use crops alone.")
-    parts = {"mean": stream.scaling.offset, "std": stream.scaling.scale}
-    return {name: (part.flatten() / 255).expand(3).tolist() for name, part in parts.items()}
 
 
 def _load(settings: DataSettings, seed: int, device: str) -> Source:

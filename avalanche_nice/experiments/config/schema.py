@@ -1,12 +1,15 @@
 """The typed config of a comparison."""
 
 import difflib
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer
 
 from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.models.recipe import ModelRecipe
+from avalanche_nice.training.precision import Precision
+from avalanche_nice.training.settings import Named, SeveralNamed, as_section
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,6 +29,7 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
 _several = (Field(min_length=1), BeforeValidator(_as_distinct_list))
+EXTRAS = ("augment", "scheduler", "plugins", "precision")
 
 
 class Training(BaseModel):
@@ -40,6 +44,16 @@ class Training(BaseModel):
     momentum: Annotated[Amount, Field(lt=1)] = 0.9
     weight_decay: Amount = 0
     loss: Literal["cross-entropy", "rectified-error"] = "cross-entropy"
+    augment: SeveralNamed = []
+    scheduler: Named | None = None
+    plugins: SeveralNamed = []
+    precision: Precision = "float32"
+
+    @model_serializer(mode="wrap")
+    def _without_unused_extras(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """A run that uses none of them has the fingerprint that it would have without these keys."""
+        unused = [key for key in EXTRAS if getattr(self, key) == Training.model_fields[key].default]
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
 
 class Range(BaseModel):
@@ -53,9 +67,7 @@ class Range(BaseModel):
 class Config(Training):
     name: str | None = None
     data: DataSettings
-    model: Annotated[ModelRecipe, BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v)] = (
-        ModelRecipe()
-    )
+    model: Annotated[ModelRecipe, BeforeValidator(as_section)] = ModelRecipe()
     methods: Annotated[list[str], *_several] = ["nice", "er", "naive"]
     seeds: Annotated[list[Seed], *_several] = [0]
     budgets: Annotated[list[Annotated[Amount, Field(gt=0)]], *_several] = [1]

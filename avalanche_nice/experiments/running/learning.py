@@ -42,7 +42,7 @@ def start(run: Run, stream: Stream, device: str, plugins: Sequence[BasePlugin] =
     if run.model.is_built_in and is_baseline and not any(map(overruns_onednn, model.modules())):
         # Convolutions and pooling are faster in this layout, which NICE's step chooses for itself.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return run.build(model, device, plugins)
+    return run.build(model, device, plugins, stream)
 
 
 def perform(
@@ -66,9 +66,10 @@ def perform(
         saved = SavedRun(about, run, strategy)
         # Avalanche's own strategies cannot save their memories.
         checkpoint = checkpoint if isinstance(strategy, Strategy) else None
-        history = (
-            load_checkpoint(strategy, checkpoint)["history"] if checkpoint and checkpoint.exists() else []
-        )
+        history: list[Scores] = []
+        # Nor can its plugins, so a run with one starts again.
+        if checkpoint and checkpoint.exists() and not run.training.plugins:
+            history = load_checkpoint(strategy, checkpoint)["history"]
         if checkpoint:
             check_writable(checkpoint.parent, sum(each.nbytes for each in strategy.model.parameters()))
         bar.update(len(history) * run.training.epochs)

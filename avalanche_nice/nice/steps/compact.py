@@ -27,6 +27,7 @@ class MatureActivations:
     """What learners read from inputs and mature neurons during one episode.
 
     As much as fits is computed once and kept, the deepest layers first; the rest is computed at each step.
+    Nothing can be kept of inputs that are augmented.
     """
 
     def __init__(self, data: EpisodeData) -> None:
@@ -38,7 +39,8 @@ class MatureActivations:
     def provider(self, wanted: list[Operation]) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
         """A function from rows, and their inputs if those are at hand, to the `wanted` activations."""
         data = self.data
-        self._fill_caches(wanted)
+        if not data.is_augmented:
+            self._fill_caches(wanted)
         caches = [self._caches.get(operation) for operation in wanted]
         uncached = [operation for operation in wanted if operation not in self._caches]
         compute = self._slice(uncached) if uncached else None
@@ -104,7 +106,9 @@ class CompactStep:
         )
         self._damped = DampedWeights.of_pieces(damping.factors(data.graph), self.learners.pieces)
         provide = mature.provider(self.learners.inputs)
-        self.needs_inputs = not (data.is_on_device or mature.is_cached(self.learners.inputs))
+        self.needs_inputs = data.is_augmented or not (
+            data.is_on_device or mature.is_cached(self.learners.inputs)
+        )
         labels = data.samples.labels.to(data.samples.device)
         forward = self.learners.module.forward
 

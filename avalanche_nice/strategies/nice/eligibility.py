@@ -13,6 +13,7 @@ from avalanche_nice.nice.steps.compact import reason_against_compact_step
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.internals import STEP_METHODS, criterion_of
 from avalanche_nice.strategies.nice.plugins import AgingPlugin, learner_of
+from avalanche_nice.strategies.recipe import RecipePlugin
 from avalanche_nice.training.batches import Batches
 
 _ITERATION_HOOKS = ("before_training_iteration", "after_training_iteration")
@@ -79,10 +80,10 @@ def _overrides(listener: Any, hook: str) -> bool:
 
 
 def _only_observes(listener: Any) -> bool:
-    """Avalanche's own metrics, loggers and schedulers, which leave the batch and the weights alone."""
+    """Metrics, loggers, schedulers and `augment`, which leave the weights, rows and labels alone."""
     home = type(listener).__module__
     is_stock = home.startswith(("avalanche.evaluation.", "avalanche.logging."))
-    return is_stock or type(listener) in (LRSchedulerPlugin, PeriodicEval) or _is_idle(listener)
+    return is_stock or type(listener) in (LRSchedulerPlugin, PeriodicEval, RecipePlugin) or _is_idle(listener)
 
 
 def _is_idle(listener: Any) -> bool:

@@ -79,6 +79,7 @@ class AgingPlugin(SupervisedPlugin):
             criterion_of(strategy),
             unaugmented=_at_test_time(samples),
             cache_bytes=cache_limit(strategy),
+            is_augmented=getattr(strategy, "augment", None) is not None,
         )
 
     def before_training_epoch(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:

@@ -33,10 +33,10 @@ from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES
 class NICE(Strategy):
     """Class-incremental learning without replay, by neuron aging and context detection.
 
-    Beside Avalanche's arguments it takes those of `AgingPlugin` and `ContextPlugin`, and:
+    Beside Avalanche's arguments it takes those of `AgingPlugin`, `ContextPlugin` and `Recipe`, and:
 
     :param least_steps: a small episode gets more epochs, until it has this many steps. The default is 200
-        unless `train_epochs` or a learning rate schedule is given, and then 0.
+        unless `train_epochs` or an `LRSchedulerPlugin` is given, and then 0.
     :param cache_bytes: the most memory that one episode's inputs and mature activations may take.
     :param fast: False always takes the masked step on the whole model. Otherwise that happens only when
         something needs it, and `masked_step_reason` says what.
@@ -71,6 +71,8 @@ class NICE(Strategy):
         evaluator: Any = default_evaluator,
         eval_every: int = -1,
         peval_mode: str = "epoch",
+        augment: Any = None,
+        scheduler: Any = None,
         precision: Precision = "float32",
     ) -> None:
         if least_steps is None:
@@ -100,6 +102,8 @@ class NICE(Strategy):
             evaluator=evaluator,
             eval_every=eval_every,
             peval_mode=peval_mode,
+            augment=augment,
+            scheduler=scheduler,
             precision=precision,
         )
         self.learner.precision = precision
