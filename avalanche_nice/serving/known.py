@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from avalanche_nice.nice.detectors.calibration import trials
 from avalanche_nice.nice.detectors.gaussian import GaussianDetector
 from avalanche_nice.nice.detectors.likelihood import Chain
 from avalanche_nice.nice.detectors.records import Records, pooled, spreads_of
@@ -17,7 +18,7 @@ from avalanche_nice.nice.detectors.records import Records, pooled, spreads_of
 KEPT_SHARE = 0.95
 MOST_CLASSES = 64
 MOST_SAMPLES = 200
-_FOLDS = 4
+_FEWEST_HELD_OUT = 4
 _DRAWS = 32
 _MOST_STRAYS = 512
 _FEWEST_STRAYS = 20
@@ -38,20 +39,11 @@ def with_strays_of(
     samples: Mapping[int, Tensor], before: Records, detector: GaussianDetector, share: float, strays: Tensor
 ) -> Tensor:
     """Add how much more familiar than the draws each sample is, had the records `before` not taken it in."""
-    most = max(_MOST_STRAYS // 2 // len(detector.records.classes), _FOLDS)
-    asked = {output: min(len(x), most) for output, x in samples.items() if len(x) + before.count(output) > 1}
-    rivals = {*spaced(list(before.classes)), *samples}
-    found = [strays]
-    for fold in range(min(_FOLDS, max(asked.values(), default=0))):
-        ranks = {output: torch.arange(len(x)) for output, x in samples.items()}
-        held = {key: (own % _FOLDS == fold) & (own < asked.get(key, 0)) for key, own in ranks.items()}
-        trial = Records({key: own for key, own in before.classes.items() if key in rivals}, before.shared)
-        if kept := {key: samples[key][~mask] for key, mask in held.items() if not mask.all()}:
-            trial.update(kept, share, torch.Generator().manual_seed(fold))
+    most = max(_MOST_STRAYS // 2 // len(detector.records.classes), _FEWEST_HELD_OUT)
+    rivals, generator, found = spaced(list(before.classes)), torch.Generator().manual_seed(0), [strays]
+    for trial, asked, columns, _ in trials(before, samples, rivals, most, share, generator):
         chain, typical = _chain_and_typical(detector, trial, list(trial.classes))
-        counts = torch.tensor([int(mask.sum()) for mask in held.values()])
-        familiarity = chain(torch.cat([samples[key][mask] for key, mask in held.items()]))[1]
-        found.append(familiarity - typical[trial.columns(held)].repeat_interleave(counts))
+        found.append(chain(asked)[1] - typical[columns])
     return torch.cat(found)[-_MOST_STRAYS:].clone()
 
 

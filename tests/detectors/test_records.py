@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import multivariate_t
 
 from avalanche_nice.nice.detectors import likelihood
+from avalanche_nice.nice.detectors.calibration import trials
 from avalanche_nice.nice.detectors.likelihood import Chain, Link
 from avalanche_nice.nice.detectors.packing import tensor_bytes
 from avalanche_nice.nice.detectors.records import Record, Records, pooled
@@ -112,3 +113,16 @@ def test_the_chains_probabilities_add_up_to_one(widths):
     shared = Shared(100, torch.randn(2, widths[-1]), torch.ones(widths[-1]))
     scores, _ = Chain(records, shared, 0.1, 2, None)(torch.randn(5, widths[-1]))
     assert torch.allclose(scores.exp().sum(1), torch.ones(5), atol=1e-5)
+
+
+@pytest.mark.parametrize(("n_known", "n_folds"), [(0, 4), (10, 4), (300, 1)])
+def test_a_small_addition_to_many_classes_is_tried_once_against_few_rivals(n_known, n_folds):
+    generator, known = torch.Generator().manual_seed(0), Records()
+    if n_known:
+        known.update({label: torch.randn(2, 4) for label in range(n_known)}, 500, generator)
+    x = torch.randn(20, 4)
+    folds = list(trials(known, {-1: x}, range(min(n_known, 3)), 20, 500, generator))
+    assert torch.cat([positions for *_, positions in folds]).tolist() == list(range(5 * n_folds))
+    for trial, asked, columns, positions in folds:
+        assert torch.equal(asked, x[positions]) and trial.count(-1) == 15
+        assert columns.tolist() == [min(n_known, 3)] * 5

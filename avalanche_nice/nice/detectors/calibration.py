@@ -1,7 +1,7 @@
 """How to smooth the densities and how far to trust them and the logits, from held-out samples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +74,39 @@ def is_due(old_count: float, new_count: int) -> bool:
     return not old_count or int(math.log(old_count, GROWTH)) < int(math.log(old_count + new_count, GROWTH))
 
 
+def trials(
+    known: Records,
+    samples: Mapping[int, Tensor],
+    rivals: Iterable[int],
+    most: int,
+    share: float,
+    generator: torch.Generator,
+) -> Iterator[tuple[Records, Tensor, Tensor, Tensor]]:
+    """Hold out up to `most` samples of each class, fold by fold.
+
+    Each fold gives the records of the `rivals` and of the other samples; and the held-out samples, their
+    classes' columns and their positions.
+    """
+    sizes = torch.tensor([len(features) for features in samples.values()])
+    totals = sizes + torch.tensor([int(known.count(label)) for label in samples])
+    ranks = torch.cat([torch.arange(size) for size in sizes.tolist()])
+    owners = torch.arange(len(sizes)).repeat_interleave(sizes)
+    is_asked = (ranks < most) & (totals[owners] > 1)
+    # A large class gives all that is asked of it to the first fold.
+    folds = torch.where(is_asked, ranks * FOLDS // totals[owners], -1)
+    # A fold costs as much as learning, and a small addition has little say.
+    n_folds = 1 if len(ranks) < (GROWTH - 1) * known.count() else FOLDS
+    rivals = {*rivals, *samples}
+    for fold in folds[is_asked].unique()[:n_folds]:
+        masks = dict(zip(samples, (folds == fold).split(sizes.tolist()), strict=True))
+        trial = Records({label: own for label, own in known.classes.items() if label in rivals}, known.shared)
+        if kept := {label: samples[label][~mask] for label, mask in masks.items() if not mask.all()}:
+            trial.update(kept, share, generator)
+        asked = torch.cat([samples[label][mask] for label, mask in masks.items()])
+        positions = (folds == fold).nonzero()[:, 0]
+        yield trial, asked, trial.columns(samples)[owners[positions]], positions
+
+
 def cross_validate(
     known: Records,
     samples: Mapping[int, Tensor],
@@ -81,29 +114,16 @@ def cross_validate(
     sharing: float | None,
     generator: torch.Generator,
 ) -> HeldOut | None:
-    """Hold out samples fold by fold, until there are enough. None if no class can spare one."""
-    sizes = torch.tensor([len(features) for features in samples.values()])
-    totals = sizes + torch.tensor([int(known.count(label)) for label in samples])
-    ranks = torch.cat([torch.arange(size) for size in sizes.tolist()])
-    owners = torch.arange(len(sizes)).repeat_interleave(sizes)
-    is_asked = (ranks < max(MOST_HELD_OUT // len(sizes), 1)) & (totals[owners] > 1)
-    # A large class gives all that is asked of it to the first fold.
-    folds = torch.where(is_asked, ranks * FOLDS // totals[owners], -1)
-    rivals = {*list(known.classes)[-MOST_RIVALS:], *samples}
+    """The densities of enough held-out samples. None if no class can spare one."""
+    rivals, most = list(known.classes)[-MOST_RIVALS:], max(MOST_HELD_OUT // len(samples), 1)
     densities, answers, positions = [], [], []
-    for fold in folds[is_asked].unique():
-        masks = dict(zip(samples, (folds == fold).split(sizes.tolist()), strict=True))
-        trial = Records(known.classes, known.shared)
-        if kept := {label: samples[label][~mask] for label, mask in masks.items() if not mask.all()}:
-            trial.update(kept, share, generator)
-        trial.classes = {label: stored for label, stored in trial.classes.items() if label in rivals}
+    for trial, asked, columns, places in trials(known, samples, rivals, most, share, generator):
         records, shared = trial.restore()
         shared = pooled(records, shared, len(records[0].mean))
-        asked = torch.cat([samples[label][mask] for label, mask in masks.items()])
         links = (Link(records, shared, ridge, sharing) for ridge in RIDGES.tolist())
         densities.append(torch.stack([link(asked)[0] for link in links]))
-        positions.append((folds == fold).nonzero()[:, 0])
-        answers.append(trial.columns(samples)[owners[positions[-1]]])
+        answers.append(columns)
+        positions.append(places)
     if not answers:
         return None
     return HeldOut(list(trial.classes), torch.cat(densities, 1), torch.cat(answers), torch.cat(positions))
