@@ -24,13 +24,14 @@ from avalanche_nice.serving.files import (
 )
 from avalanche_nice.strategies.forgetting import Pairing, forgetting_records
 from avalanche_nice.strategies.internals import TEMPLATE_ATTRIBUTES
+from avalanche_nice.strategies.recipe import RecipePlugin
 from avalanche_nice.strategies.state import capture_state, restore_state, stateful_parts
 from avalanche_nice.training.randomness import preserved_randomness, random_state, set_random_state
 
 FORMAT = "avalanche-nice checkpoint"
 FORMAT_VERSION = CHECKPOINT_VERSION
 
-_SAVED_OR_SHORT_LIVED = (Clock, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin)
+_SAVED_OR_SHORT_LIVED = (Clock, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin, RecipePlugin)
 
 
 def save_checkpoint(

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
-from avalanche_nice import Augmentation
+from avalanche_nice import Augmentation, load_checkpoint, save_checkpoint
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.learner import Learner
 from avalanche_nice.training.samples import Samples
@@ -115,6 +115,20 @@ def test_nice_records_the_classes_as_they_come_at_test_time():
     strategy.train(benchmark.train_stream[0])
     x = tensors_of(benchmark.test_stream[0])[0]
     assert strategy.score_samples(x).min() > strategy.score_samples(x.roll(1, 1) + 3).max()
+
+
+@pytest.mark.parametrize("name", ["NICE", "FDR"])
+def test_a_checkpoint_goes_on_to_the_same_weights(name, tmp_path):
+    first, second = blob_benchmark(TWO_EPISODES, IMAGE, per_class=12).train_stream
+    whole, resumed = (
+        build(name, model=cnn(), augment="crop", scheduler="step", train_epochs=2) for _ in "ab"
+    )
+    whole.train(first)
+    save_checkpoint(whole, tmp_path / "saved.pt")
+    whole.train(second)
+    load_checkpoint(resumed, tmp_path / "saved.pt")
+    resumed.train(second)
+    assert same_weights(whole.model, resumed.model)
 
 
 class Marks(nn.Module):

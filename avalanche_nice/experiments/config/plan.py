@@ -27,6 +27,7 @@ from avalanche_nice.experiments.published import has_papers_form
 from avalanche_nice.experiments.stream import Stream, make_stream
 from avalanche_nice.experiments.terminal import show
 from avalanche_nice.models.recipe import ModelRecipe, find
+from avalanche_nice.serving.model import Description
 from avalanche_nice.serving.settings import make_augmentation, pixel_statistics
 from avalanche_nice.training.checks import check_labels, count_outputs
 
@@ -87,14 +88,11 @@ class Run(BaseModel):
     def build(
         self,
         model: nn.Module,
+        data: Stream | Description,
         device: str = "cpu",
         plugins: Sequence[BasePlugin] = (),
-        stream: Stream | None = None,
     ) -> SupervisedTemplate:
-        """Without the `stream` that it will train on, the strategy is good only for answering."""
-        augment = stream and make_augmentation(self.training, stream.input_format, stream.scaling)
-        if stream and augment:
-            augment.check(stream.example)
+        augment = make_augmentation(self.training, data.input_format, data.scaling)
         return build_strategy(self.strategy, self.training, self.keywords, model, device, plugins, augment)
 
 
@@ -139,7 +137,9 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
                 **common,
             )
             try:
-                run.build(recipe.build(stream.input_format.shape), stream=stream)
+                built = run.build(recipe.build(stream.input_format.shape), stream)
+                if training.augment:
+                    built.augment.check(stream.example)
             except ValueError as error:
                 raise ValueError(f"Settings of {method}: {error}") from error
             runs += [run.model_copy(update={"seed": seed}) for seed in config.seeds]

@@ -42,7 +42,7 @@ def start(run: Run, stream: Stream, device: str, plugins: Sequence[BasePlugin] =
     if run.model.is_built_in and is_baseline and not any(map(overruns_onednn, model.modules())):
         # Convolutions and pooling are faster in this layout, which NICE's step chooses for itself.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return run.build(model, device, plugins, stream)
+    return run.build(model, stream, device, plugins)
 
 
 def perform(
@@ -64,11 +64,10 @@ def perform(
         strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))
         about = Description([*stream.class_names], stream.input_format, stream.scaling, run.data)
         saved = SavedRun(about, run, strategy)
-        # Avalanche's own strategies cannot save their memories.
-        checkpoint = checkpoint if isinstance(strategy, Strategy) else None
+        # Avalanche's own strategies and plugins cannot save their memories.
+        checkpoint = checkpoint if isinstance(strategy, Strategy) and not run.training.plugins else None
         history: list[Scores] = []
-        # Nor can its plugins, so a run with one starts again.
-        if checkpoint and checkpoint.exists() and not run.training.plugins:
+        if checkpoint and checkpoint.exists():
             history = load_checkpoint(strategy, checkpoint)["history"]
         if checkpoint:
             check_writable(checkpoint.parent, sum(each.nbytes for each in strategy.model.parameters()))

@@ -35,11 +35,13 @@ class SavedRun(Model):
         check_trusted(run.model.name, run.model.is_built_in, trusted, path)
         check_trusted(run.strategy, run.strategy in STRATEGIES, trusted, path)
         values = merged(run.training.model_dump() | run.keywords, changes)
-        training = validated(Training, {key: values.pop(key) for key in Training.model_fields}, "--set")
+        training = validated(
+            Training, {key: values.pop(key) for key in Training.model_fields if key in values}, "--set"
+        )
         run = run.model_copy(
             update={"training": training, "keywords": checked_keywords(run.strategy, values, "--set")}
         )
-        strategy = run.build(run.model.build(about.input_format.shape), device)
+        strategy = run.build(run.model.build(about.input_format.shape), about, device)
         load_checkpoint(strategy, path)
         # Loading has brought back the optimizer's saved settings.
         for group in strategy.optimizer.param_groups:
