@@ -33,4 +33,7 @@ def pytest_runtest_setup(item):
 def backbone(tmp_path_factory):
     """From timm, vit or bert to the folder of a tiny one."""
     root = tmp_path_factory.mktemp("backbones")
-    return cache(lambda kind: getattr(tiny_backbones, f"save_{kind}")(root / kind))
+    with pytest.MonkeyPatch.context() as patch:
+        # Local backbones are copied there.
+        patch.setenv("TORCH_HOME", str(root / "cache"))
+        yield cache(lambda kind: getattr(tiny_backbones, f"save_{kind}")(root / kind))

@@ -47,7 +47,9 @@ def add_commands(commands: options.Commands) -> None:
 
     parser = _add_command(commands, "export", "write a model that runs without this package")
     _add_out(parser, "a .pt2 or .onnx file", default="SAVED as .pt2")
-    options.add_set_option(parser, "data.backbone=FOLDER, if a local backbone has moved")
+    meaning = "give a run of compare the output familiarity, which a file of train always has"
+    parser.add_argument("--known", action="store_true", help=meaning)
+    options.add_set_option(parser, "data.backbone=FOLDER, for a local backbone on another machine")
 
 
 def _add_command(

@@ -115,7 +115,7 @@ def predict(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     out = arguments.out or arguments.saved.with_suffix(".pt2")
     model = _open(arguments, out)
-    pipeline, companions = portable.export(model, out)
+    pipeline, companions = portable.export(model, out, arguments.known)
     inputs = [
         f"unscaled float32 (batch, {', '.join(map(str, example.shape[1:]))})" if name == "x" else name
         for name, example in pipeline.examples().items()
@@ -148,6 +148,8 @@ def _open(arguments: Namespace, out: Path | None = None) -> Model:
     model.about.data = _data_settings(
         model.about.data.model_dump(include=KEPT_DATA_KEYS), changes, _LATER_KEYS, device
     )
+    if model.about.data.backbone is not None:
+        model.use_backbone(model.about.data.backbone)
     return model
 
 

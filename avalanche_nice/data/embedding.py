@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,10 @@ _TEXTS_PER_BATCH = 64
 
 
 def backbone_for(medium: Medium, settings: DataSettings, earlier: Conventions | None) -> Backbone | None:
-    """A trained model keeps to its own, whose folder may have moved."""
+    """A trained model keeps to its own."""
     if earlier is None:
         return Backbone.find(str(settings.backbone), medium) if settings.has_backbone else None
-    if earlier.backbone is None or earlier.backbone.reads != medium:
-        return None
-    folder = Path(settings.backbone or "").expanduser()
-    is_moved = settings.has_backbone and folder.is_dir()
-    return replace(earlier.backbone, name=str(folder.resolve())) if is_moved else earlier.backbone
+    return earlier.backbone if earlier.backbone and earlier.backbone.reads == medium else None
 
 
 def embed_images(images: Any, like: Examples, backbone: Backbone, device: str) -> Examples:

@@ -57,11 +57,13 @@ class Scaling(nn.Module):
         is_bytes = inputs.dtype == np.uint8
         if normalize == "none" or (normalize == "unit" and is_bytes):
             return cls(torch.tensor(0.0), torch.tensor(1.0 if normalize == "none" else 255.0))
-        sample = inputs[rows[:: math.ceil(len(rows) * inputs[0].size / _MOST_VALUES_MEASURED)]]
+        rows = rows[:: math.ceil(len(rows) * inputs[0].size / _MOST_VALUES_MEASURED)]
+        sample = inputs[rows]
+        _check_no_stray_value(sample, rows)
         if normalize == "common":
-            return cls(
-                torch.tensor(0.0), torch.tensor(np.square(sample, dtype=float).mean() ** 0.5 or 1).float()
-            )
+            # One huge column must not turn the others into zeros.
+            size = min(np.square(sample, dtype=float).mean() ** 0.5, _LARGEST_SCALED * _usual_size(sample))
+            return cls(torch.tensor(0.0), torch.tensor(size or 1).float())
         # Flat bytes are pixels, which share one scale.
         axes = (0, 1) if is_bytes and inputs.ndim == 2 else (0, *range(2, inputs.ndim))
         low, high = (extreme(axes, keepdims=True)[0].astype(float) for extreme in (sample.min, sample.max))
@@ -114,6 +116,25 @@ class ScaledRows(Dataset):
 
     def read_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         return self.scaling.read(self.inputs, self.rows[indices.numpy()]), self.labels[indices]
+
+
+def _check_no_stray_value(sample: np.ndarray, rows: np.ndarray) -> None:
+    """It would set the scale, and so pass `Scaling.check`. Large values must be the rule in their column."""
+    sizes = np.abs(sample.reshape(len(sample), -1))
+    for column in np.flatnonzero(sizes.max(0) > _LARGEST_SCALED):
+        own = sizes[:, column]
+        if np.ptp(own) and own.max() > _LARGEST_SCALED * _usual_size(own[own < own.max()]):
+            row = own.argmax()
+            raise ValueError(
+                f"Sample {1 + rows[row]} holds {sample[row].flat[column]:.3g}, which is too far from the "
+                "other values to compute with. Correct or remove it."
+            )
+
+
+def _usual_size(values: np.ndarray) -> float:
+    """Of those that are not 0, and at least 1."""
+    sizes = np.abs(values[values != 0])
+    return max(float(np.quantile(sizes, 0.5, method="lower")), 1.0) if len(sizes) else 1.0
 
 
 def _is_all_embedded(examples: Examples) -> bool:

@@ -1,7 +1,6 @@
 """What was understood of a user's data, to show before training and to keep with the run."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
@@ -48,7 +47,7 @@ class DataSummary(BaseModel):
 
 def _features(examples: Examples) -> list[str]:
     backbone = examples.conventions.backbone
-    through = backbone and f"{backbone.reads} through {Path(backbone.name).name}"
+    through = backbone and f"{backbone.reads} through {backbone.name.rpartition('/')[2]}"
 
     def described(name: str, own: list[str] | int | None) -> str:
         if isinstance(own, list):

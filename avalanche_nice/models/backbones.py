@@ -3,7 +3,10 @@
 import hashlib
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -28,8 +31,11 @@ _FILES = [
     "vocab*",
     "merges.txt",
     "*.model",
+    "1_Pooling/config.json",
 ]
 _MOST_TOKENS = 512
+# The local backbones that this process was shown, by their digest.
+_folders: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,47 @@ class Backbone:
     def find(cls, name: str, reads: Medium) -> "Backbone":
         """The present revision of a hub name, of a folder, or of the default for "auto"."""
         name = DEFAULTS[reads] if name == "auto" else name
-        if Path(name).expanduser().is_dir():
-            name = str(Path(name).expanduser().resolve())
-        elif "/" not in name:
-            name = f"timm/{name}"
-        folder, revision = _fetch(name, None)
+        given = Path(name).expanduser()
+        if given.is_dir():
+            folder, name = _checked(given.resolve(), name), given.resolve().name
+            _keep(folder, revision := _digest(folder))
+        else:
+            if given.is_absolute() or name.startswith((".", "~")):
+                raise ValueError(f"The backbone's folder {name} does not exist.")
+            name = _on_hub(name)
+            folder = _from_hub(name, None)
+            revision = folder.name
         if (own := _medium_of(folder)) != reads:
             raise ValueError(f"The backbone {name} reads {own}, and this data needs one for {reads}.")
         return cls(name, revision, reads)
+
+    @property
+    def is_local(self) -> bool:
+        """Then `name` is that of its folder, without the path."""
+        return "/" not in self.name
+
+    def folder(self) -> Path:
+        """A pinned revision in the hub's cache needs no network."""
+        if not self.is_local:
+            return _from_hub(self.name, self.revision)
+        for folder in filter(None, (_cached(self.revision), _folders.get(self.revision))):
+            if _digest(folder) == self.revision:
+                return folder
+        raise ValueError(
+            f"The model's backbone came from a folder called {self.name}, which this machine has not seen. "
+            "Name it once, with --set data.backbone=FOLDER or NICEClassifier.load(path, backbone=FOLDER)."
+        )
+
+    def confirm(self, name: str) -> None:
+        """Refuse the name or folder of any other backbone. A folder is used from then on."""
+        folder = Path(name).expanduser()
+        if self.is_local and folder.is_dir() and _digest(folder) == self.revision:
+            _keep(folder.resolve(), self.revision)
+        elif name != "auto" and (folder.is_dir() or self.name not in (name, _on_hub(name))):
+            raise ValueError(
+                f"{name} is not the backbone that the model was trained with, {self.name} at revision "
+                f"{self.revision[:8]}. Another one needs a new model."
+            )
 
     def encoder(self, device: str = "cpu") -> Any:
         return _encoder(self, device)
@@ -167,12 +206,7 @@ class TextEncoder(nn.Module):
 
 @lru_cache(2)
 def _encoder(backbone: Backbone, device: str) -> nn.Module:
-    folder, revision = _fetch(backbone.name, backbone.revision)
-    if revision != backbone.revision:
-        raise ValueError(
-            f"The files in {folder} are not those of the backbone that the model was trained with. "
-            "Put those back, or name their folder in data.backbone."
-        )
+    folder = backbone.folder()
     try:
         with torch.random.fork_rng(devices=[]):
             encoder = (ImageEncoder if backbone.reads == "images" else TextEncoder)(folder)
@@ -181,21 +215,22 @@ def _encoder(backbone: Backbone, device: str) -> nn.Module:
     return encoder.to(device).eval().requires_grad_(False)
 
 
-def _fetch(name: str, revision: str | None) -> tuple[Path, str]:
-    """The folder that holds the backbone, and its revision. A pinned one in the cache needs no network."""
+def _on_hub(name: str) -> str:
+    return name if "/" in name else f"timm/{name}"
+
+
+def _from_hub(name: str, revision: str | None) -> Path:
     try:
-        if Path(name).is_absolute():
-            folder = Path(name).resolve(strict=True)
-            revision = _digest(folder)
-        else:
-            folder = _download(name, revision)
-            revision = folder.name
-        # Any other kind of weights is a pickle.
-        if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
-            raise ValueError("it needs a config.json and weights in model.safetensors")
-    except (ImportError, OSError, ValueError) as error:
+        return _checked(_download(name, revision), name)
+    except (ImportError, OSError) as error:
         raise _unavailable(name, error) from error
-    return folder, revision
+
+
+def _checked(folder: Path, name: str) -> Path:
+    # Any other kind of weights is a pickle.
+    if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
+        raise _unavailable(name, ValueError("it needs a config.json and weights in model.safetensors"))
+    return folder
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -210,9 +245,35 @@ def _download(name: str, revision: str | None) -> Path:
         raise OSError(error) from error
 
 
+def _cached(digest: str) -> Path:
+    return Path(torch.hub.get_dir(), "avalanche_nice", Path(digest).name)
+
+
+def _keep(folder: Path, digest: str) -> None:
+    """Copy a local backbone into the user's cache, so that a saved model finds it by its digest alone."""
+    _folders[digest], cached = folder, _cached(digest)
+    # Where the cache is read-only, each process has to be shown the folder.
+    with suppress(OSError):
+        if cached.is_dir():
+            if _digest(cached) == digest:
+                return
+            shutil.rmtree(cached)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as draft:
+            for path in _files_in(folder):
+                copy = Path(draft, digest, path.relative_to(folder))
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+            Path(draft, digest).rename(cached)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+
+
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}):
+    for path in _files_in(folder):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

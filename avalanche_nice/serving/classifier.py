@@ -1,10 +1,12 @@
 """`NICEClassifier`: scikit-learn's interface to a NICE model."""
 
 import os
+import re
 import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,11 @@ from avalanche_nice.training.devices import check_device
 
 # Fewer rows than this cannot show the units of a table's columns.
 FIRST_ROWS = 32
+_DATA_KEYS = ("ignore_columns", "text_columns", "date_order", "image_size", "memory_limit_mb")
+# The network's inputs and layers follow from these.
+_FIXED = {"model": "hidden"} | {
+    key: f"data[{key!r}]" for key in ("ignore_columns", "text_columns", "image_size")
+}
 
 
 class NICEClassifier(ClassifierMixin, BaseEstimator):
@@ -38,6 +45,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
 
     :param backbone: a pretrained encoder for images or text: a name on the Hugging Face hub, a folder, or
         "auto" for the default of each.
+    :param data: how to read `X`, with the commands' `data` keys, such as `{"date_order": "day-first"}`.
     :param hidden: widths of hidden layers that NICE trains on the features, beside the class records.
     :param memory_per_class: a class may take this many bits for each feature and neuron.
     :param epochs: passes over each call's samples, if any neurons train. By default 10, or 200 steps.
@@ -47,6 +55,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         self,
         backbone: str | os.PathLike[str] | None = None,
         *,
+        data: Mapping[str, Any] | None = None,
         hidden: Sequence[int] | None = None,
         memory_per_class: int | None = None,
         epochs: int | None = None,
@@ -56,6 +65,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         random_state: Any = 0,
     ) -> None:
         self.backbone = backbone
+        self.data = data
         self.hidden = hidden
         self.memory_per_class = memory_per_class
         self.epochs = epochs
@@ -78,12 +88,14 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         X, y = self._checked(X, is_first=model is None), self._checked_labels(y)
         check_consistent_length(X, y)
         names, kind = _names_of(y), y.dtype
-        if model and self.classes_.dtype.kind in "biuf":
+        if model and _kind_of(y) != "text":
             kind = np.promote_types(kind, self.classes_.dtype)
         first = getattr(self, "first_rows_", None)
         if first and type(first[0]) is type(X):
-            X = joined_frames(first[0], X) if isinstance(X, pd.DataFrame) else np.concatenate([first[0], X])
-            names, model = np.concatenate([first[1], names]), None
+            # The new rows lead, so that an error gives their own numbers.
+            X = joined_frames(first[0], X) if isinstance(X, pd.DataFrame) else np.concatenate([X, first[0]])
+            names, model = np.concatenate([names, first[1]]), None
+        model = model and self._with_changed_parameters(model)
         examples = self._examples(X, names, model)
         split = Split([sorted(set(names))], Rows.whole(examples), None)
         is_young = model is None and len(X) < FIRST_ROWS and not isinstance(X, list)
@@ -92,7 +104,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         else:
             model.learn(split)
         model.label_type = kind.name if kind.kind in "biufO" else "str"
-        self.first_rows_ = (X.copy(), names) if is_young else None
+        self.first_rows_, self.asked_ = (X.copy(), names) if is_young else None, self._asked()
         return self._take(model)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -137,15 +149,19 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
     ) -> "NICEClassifier":
         """Open a file of `save`, of the commands, or of a NICE run of `compare`.
 
-        :param backbone: the folder to which a local backbone has moved.
+        :param backbone: the folder of a local backbone that this machine has not seen.
         :param trust: the `package.module:name` of your own model, if the file needs one.
         """
         if (contents := as_classifier(read_contents(path), path)) is None:
             raise ValueError(f"{path} is the run of a method other than NICE; the commands can use it.")
         model = NICEModel.restore(contents, path, str(check_device(device)), trust)
         settings, form = model.settings, model.about.input_format
+        if backbone is not None:
+            model.use_backbone(os.fspath(backbone))
+        elif own := form.conventions.backbone:
+            backbone = own.folder() if own.is_local else own.name
         classifier = cls(
-            backbone or (form.conventions.backbone.name if form.conventions.backbone else None),
+            backbone,
             hidden=tuple((settings.model.model_extra or {}).get("hidden", ())) or None,
             memory_per_class=settings.memory_per_class,
             epochs=None if settings.least_steps else settings.epochs,
@@ -156,6 +172,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         )
         if form.columns or (len(form.shape) == 1 and not form.conventions.backbone):
             classifier.n_features_in_ = len(form.columns) if form.columns else form.shape[0]
+        classifier.asked_ = classifier._asked()
         return classifier._take(model)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -171,6 +188,25 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         self.model_, self.columns_ = model, np.argsort(labels)
         self.classes_ = labels[self.columns_]
         return self
+
+    def _asked(self) -> dict[str, Any]:
+        """The parameters, by the keys of the settings that they stand for."""
+        is_drawn = not isinstance(self.random_state, Integral)
+        return dict(self._settings()) | dict(self._data()) | ({"seed": 0} if is_drawn else {})
+
+    def _with_changed_parameters(self, model: NICEModel) -> NICEModel:
+        """Only the changes apply, since a loaded model may have settings that no parameter can express."""
+        changes = {key: value for key, value in self._asked().items() if value != self.asked_[key]}
+        if fixed := [name for key, name in _FIXED.items() if key in changes]:
+            raise ValueError(f"{fixed[0]} cannot change once the classifier has learned; call fit instead.")
+        if "backbone" in changes:
+            model.use_backbone(changes["backbone"] or "none")
+        settings = model.settings.model_copy(
+            update={key: value for key, value in changes.items() if key in Settings.model_fields}
+        ).resolved(model.about.input_format.shape, len(model.labels))
+        if settings == model.settings and "device" not in changes:
+            return model
+        return model.reconfigured(settings, str(check_device(self.device)))
 
     def _answer(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self)
@@ -190,7 +226,9 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         if form and form.columns:
             X = check_array(X, dtype=None, ensure_all_finite=False)
             validate_data(self, X, reset=False, skip_check_array=True)
-            return pd.DataFrame(X, columns=list(form.columns)).infer_objects()
+            return pd.DataFrame(
+                X, columns=getattr(self, "feature_names_in_", list(form.columns))
+            ).infer_objects()
         allows_nd = bool(form and len(form.shape) > 1)
         return validate_data(self, X, reset=is_first, dtype=np.float32, allow_nd=allows_nd)
 
@@ -199,7 +237,10 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         if pd.isna(y).any():
             raise ValueError(f"Input y contains NaN, at position {pd.isna(y).argmax()}; label or remove it.")
         check_classification_targets(y)
-        if hasattr(self, "model_") and (new := _kind_of(y)) != (old := _kind_of(self.classes_)):
+        # A file's labels were text before they looked like numbers.
+        if not hasattr(self, "model_") or (self.model_.label_type is None and _kind_of(y) == "text"):
+            return y
+        if (new := _kind_of(y)) != (old := _kind_of(self.classes_)):
             raise ValueError(
                 f"Labels such as {y[0]} and {self.classes_[0]} mix {new} and {old}; use one kind."
             )
@@ -211,12 +252,13 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         if isinstance(X, list) and _are_texts(X, like, data):
             (column, *_) = like.columns if like and like.columns else ["text"]
             X, data = pd.DataFrame({column: X}), data.model_copy(update={"text_columns": [column]})
-        if isinstance(X, pd.DataFrame):
-            examples = read_data_frame(X, names, data, like)
-        else:
-            examples = (
-                read_pictures(X, blank, data, like) if isinstance(X, list) else replace(blank, inputs=X)
-            )
+        with _keys_as_parameters():
+            if isinstance(X, pd.DataFrame):
+                examples = read_data_frame(X, names, data, like)
+            elif isinstance(X, list):
+                examples = read_pictures(X, blank, data, like)
+            else:
+                examples = replace(blank, inputs=X)
         if like:
             like.check(examples, "X", check_range=False)
         elif data.has_backbone and data.backbone != "auto" and not examples.conventions.backbone:
@@ -227,7 +269,11 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
 
     def _data(self) -> DataSettings:
         backbone = None if self.backbone is None else os.fspath(self.backbone)
-        return DataSettings(source="X", episodes=1, backbone=backbone, device=str(self.device))
+        if unknown := set(self.data or ()).difference(_DATA_KEYS):
+            raise ValueError(f"data has no key {min(unknown)!r}; use {', '.join(_DATA_KEYS)}.")
+        return DataSettings(
+            source="X", episodes=1, backbone=backbone, device=str(self.device), **self.data or {}
+        )
 
     def _settings(self) -> Settings:
         seed = self.random_state
@@ -241,6 +287,17 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
             }
             | ({} if self.epochs is None else {"epochs": self.epochs, "least_steps": 0})
         )
+
+
+@contextmanager
+def _keys_as_parameters() -> Iterator[None]:
+    """The readers name their remedies as the commands spell them."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(rf"\bdata\.({'|'.join(_DATA_KEYS)})\b", r"the parameter data['\1']", str(error))
+        error.args = (message,)
+        raise
 
 
 def _as_items(X: Any, takes_pixels: bool) -> list[Any]:
@@ -281,11 +338,12 @@ def _names_of(labels: np.ndarray) -> np.ndarray:
     return np.array(names, dtype=object)[places]
 
 
-def _labels_of(names: list[str], kind: str) -> np.ndarray:
-    """In their first type, unless a command has since added a name that has none such."""
-    if kind == "bool" and set(names) <= {"True", "False"}:
-        return np.array(names) == "True"
-    with suppress(ValueError, OverflowError):
-        if kind != "bool":
-            return np.array(names).astype(kind)
-    return np.array(names)
+def _labels_of(names: list[str], kind: str | None) -> np.ndarray:
+    """In their first type, or for a file's labels the plainest, if that type holds every name."""
+    texts = np.array(names)
+    for each in [kind] if kind else ["bool", "int64"]:
+        with suppress(ValueError, OverflowError):
+            labels = texts == "True" if each == "bool" else texts.astype(each)
+            if _names_of(labels).tolist() == names:
+                return labels
+    return texts

@@ -107,16 +107,21 @@ class Model(ABC):
         known = set(about.names)
         names = [*about.names, *(name for name in split.class_names if name not in known)]
         self._learn(split, names)
-        # New categories have taken spare inputs, and a backbone's folder may have moved.
-        newer = {key: getattr(examples.conventions, key) for key in ("fills", "backbone")}
-        conventions = replace(
-            about.input_format.conventions, **{key: each for key, each in newer.items() if each}
-        )
+        # New categories have taken spare inputs.
+        conventions = about.input_format.conventions
+        conventions = replace(conventions, fills=examples.conventions.fills or conventions.fills)
         columns = examples.columns or about.input_format.columns
         about.names, about.input_format = (
             names,
             replace(about.input_format, columns=columns, conventions=conventions),
         )
+
+    def use_backbone(self, name: str) -> None:
+        """A model keeps to its own, so this can only show where a local one is."""
+        if backbone := self.about.input_format.conventions.backbone:
+            backbone.confirm(name)
+        elif name not in ("auto", "none"):
+            raise ValueError(f"The model was trained without a backbone; {name} needs a new model.")
 
     def forget(self, names: Sequence[str]) -> None:
         labels = {self._label_of(name) for name in names}

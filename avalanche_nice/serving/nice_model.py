@@ -1,5 +1,6 @@
 """A NICE model that learns, answers and is saved without Avalanche or scikit-learn."""
 
+import copy
 import math
 import sys
 import zlib
@@ -41,14 +42,14 @@ _LEARNER_KEYS = {"phase_epochs", "activation_fraction", "last_episode", "max_gro
 
 
 class NICEModel(Model):
-    """`label_type` is the NumPy type that Python's labels had before they became names."""
+    """`label_type` is the NumPy type that Python's labels had before they became names; None for a file's."""
 
     def __init__(
         self, about: Description, settings: Settings, device: str, method: str | None = None
     ) -> None:
         super().__init__(about, method)
         self.settings, self.device = settings, device
-        self.label_type = "str"
+        self.label_type: str | None = None
         self.strays = torch.zeros(0)  # See `known`.
         self.context = Context(settings.detector, settings.detector_options, settings.memory_per_class or 50)
         with self._seeded():
@@ -79,38 +80,40 @@ class NICEModel(Model):
         detector = self.context.detector
         return known.threshold(detector, self.strays) if isinstance(detector, GaussianDetector) else None
 
+    def learn(self, split: Split) -> None:
+        """An error or Ctrl-C undoes all of its episodes."""
+        before = self._contents()
+        before["model"] = {name: tensor.clone() for name, tensor in before["model"].items()}
+        before["context"] |= {"detector": self.context.detector.snapshot()}
+        try:
+            super().learn(split)
+        except BaseException:
+            fresh = NICEModel(self.about, self.settings, self.device, self.method)
+            fresh._load(before)
+            self.__dict__ = vars(fresh)
+            raise
+
+    def reconfigured(self, settings: Settings, device: str) -> "NICEModel":
+        """A copy that goes on with these settings, which must keep the network."""
+        model = NICEModel(copy.deepcopy(self.about), settings, device, self.method)
+        model._load(self._contents())
+        return model
+
     def save(self, path: FilePath) -> None:
-        contents = {
-            "format": FORMAT,
-            "version": FORMAT_VERSION,
-            "extra": self.about.as_dict(),
-            "method": self.method,
-            "settings": self.settings.model_dump(mode="json"),
-            "label_type": self.label_type,
-            "strays": self.strays,
-            "model": dict(self.learner.model.state_dict()),
-            "learner": self.learner.state_dict(),
-            "context": self.context.state_dict(),
-        }
-        write_contents(contents, path)
+        write_contents(self._contents() | {"extra": self.about.as_dict()}, path)
 
     @classmethod
     def restore(
         cls, contents: dict[str, Any], path: FilePath, device: str, trusted: Sequence[str]
     ) -> "NICEModel":
         """From what `as_classifier` returned."""
-        settings, state = Settings(**contents["settings"]), contents["learner"]
+        settings = Settings(**contents["settings"])
         check_trusted(settings.model.name, settings.model.is_built_in, trusted, path)
         model = cls(Description.from_dict(contents["extra"]), settings, device, contents["method"])
-        model.label_type, model.strays = contents["label_type"], contents["strays"]
-        with model._seeded():
-            model.learner.reshape_model(state)
-            try:
-                model.learner.model.load_state_dict(contents["model"])
-            except RuntimeError as error:
-                raise ValueError(f"Cannot load {path}: it was saved from another model. {error}") from error
-            model.learner.load_state_dict(state)
-        model.context.load_state_dict(contents["context"])
+        try:
+            model._load(contents)
+        except RuntimeError as error:
+            raise ValueError(f"Cannot load {path}: it was saved from another model. {error}") from error
         # The file of an unfinished run names classes that are still to come.
         learned = model.learner.classes.outputs_by_label()
         model.about.names = [
@@ -120,6 +123,29 @@ class NICEModel(Model):
 
     def as_module(self) -> nn.Module:
         return Observer(self.learner.predictor(self.about.input_format.shape))
+
+    def _contents(self) -> dict[str, Any]:
+        """All of the file but the description."""
+        return {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "method": self.method,
+            "settings": self.settings.model_dump(mode="json"),
+            "label_type": self.label_type,
+            "strays": self.strays,
+            "model": dict(self.learner.model.state_dict()),
+            "learner": self.learner.state_dict(),
+            "context": self.context.state_dict(),
+        }
+
+    def _load(self, contents: dict[str, Any]) -> None:
+        """Into a newly built model."""
+        self.label_type, self.strays = contents["label_type"], contents["strays"]
+        with self._seeded():
+            self.learner.reshape_model(contents["learner"])
+            self.learner.model.load_state_dict(contents["model"])
+            self.learner.load_state_dict(contents["learner"])
+        self.context.load_state_dict(contents["context"])
 
     def _observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with evaluating(self.learner.model):
@@ -155,8 +181,7 @@ class NICEModel(Model):
                 )
                 vars(self).pop("known_threshold", None)
                 if before and calibration.is_due(before.count(), len(samples)):
-                    with self._without_unnamed_classes_on_error():
-                        self._measure_strays(samples, before)
+                    self._measure_strays(samples, before)
 
     def _forget(self, labels: list[int]) -> None:
         self.learner.forget(labels)
@@ -190,16 +215,6 @@ class NICEModel(Model):
         self.strays = known.with_strays_of(features, before, detector, share, self.strays)
 
     @contextmanager
-    def _without_unnamed_classes_on_error(self) -> Iterator[None]:
-        """After Ctrl-C the next new class would get such a label, and the samples behind it."""
-        try:
-            yield
-        except BaseException:
-            if n_named := len(self.about.names):
-                self._forget([label for label in self.learner.classes.outputs_by_label() if label >= n_named])
-            raise
-
-    @contextmanager
     def _seeded(self) -> Iterator[None]:
         with preserved_randomness():
             torch.default_generator.manual_seed(self.settings.seed + len(self.about.names))
@@ -227,7 +242,7 @@ def as_classifier(contents: dict[str, Any], path: FilePath) -> dict[str, Any] | 
         "extra": contents["extra"],
         "method": run["method"],
         "settings": settings | {"model": run["model"], "seed": run["seed"]},
-        "label_type": "str",
+        "label_type": None,
         "strays": torch.zeros(0),
         "model": contents["model"],
         "learner": contents["parts"]["AgingPlugin"],

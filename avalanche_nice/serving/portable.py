@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
-from avalanche_nice.data.embedding import backbone_for
 from avalanche_nice.data.tables.kinds import DAY_ZERO
 from avalanche_nice.models.backbones import ImageEncoder, Resize, TextEncoder
+from avalanche_nice.serving.export import check_batch_size_is_free
 from avalanche_nice.serving.model import Model
 from avalanche_nice.training.files import new_path
+
+# Of the inputs and of the outputs.
+_Names = tuple[list[str], list[str]]
 
 
 class Pipeline(nn.Module):
@@ -24,12 +28,10 @@ class Pipeline(nn.Module):
     fills: Tensor | None
     labels: Tensor
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, with_familiarity: bool) -> None:
         super().__init__()
         self.input_format, conventions = model.about.input_format, model.about.input_format.conventions
-        self.backbone = conventions.backbone and backbone_for(
-            conventions.backbone.reads, model.about.data, conventions
-        )
+        self.backbone = conventions.backbone
         self.encoder: Any = self.backbone and self.backbone.encoder()
         self.scaling, self.observer = model.about.scaling, model.as_module()
         self.register_buffer("fills", torch.tensor(conventions.fills) if conventions.fills else None)
@@ -37,7 +39,7 @@ class Pipeline(nn.Module):
         columns = (self.input_format.columns or {}).values()
         # The inputs that each column takes in `x`, where free text takes none.
         self.widths = [len(own) if isinstance(own, list) else 0 if own else 1 for own in columns]
-        self.output_names = ["probabilities"] if model.method else ["probabilities", "familiarity"]
+        self.output_names = ["probabilities", "familiarity"] if with_familiarity else ["probabilities"]
 
     def examples(self) -> dict[str, Tensor]:
         """One batch for each input, by its name."""
@@ -94,29 +96,32 @@ class Pipeline(nn.Module):
         return torch.cat(parts, 1)
 
 
-def export(model: Model, path: Path) -> tuple[Pipeline, list[Path]]:
+def export(model: Model, path: Path, known: bool = False) -> tuple[Pipeline, list[Path]]:
     """Write a torch.export program or an ONNX model, with JSON notes on its classes and inputs inside it.
 
+    A run of `compare` has a single output, unless `known` asks for the familiarity too.
     Returns what it computes, and the further files that `path` needs.
     """
     if path.suffix not in _WRITERS:
         raise ValueError(f"Cannot export to {path}; end the name in {' or '.join(_WRITERS)}.")
-    pipeline = Pipeline(model).eval().requires_grad_(False)
+    can_tell = model.known_threshold is not None
+    if known and not can_tell:
+        raise ValueError("This model cannot tell known inputs from others; nice can. Leave out --known.")
+    pipeline = Pipeline(model, can_tell and (known or not model.method)).eval().requires_grad_(False)
     notes = {"class_names": model.class_names} | pipeline.notes()
     if "familiarity" in pipeline.output_names:
         notes["known_threshold"] = model.known_threshold
     examples, free = pipeline.examples(), torch.export.Dim.AUTO
     sizes = tuple({0: free} if name == "x" else {0: free, 1: free} for name in examples)
+    program = torch.export.export(pipeline, tuple(examples.values()), dynamic_shapes=(sizes,))
+    check_batch_size_is_free(program.module(check_guards=False), *(each[:2] for each in examples.values()))
     with new_path(path) as draft:
         texts = {key: json.dumps(value) for key, value in notes.items()}
-        _WRITERS[path.suffix](pipeline, examples, (sizes,), texts, draft)
+        _WRITERS[path.suffix](program, (list(examples), pipeline.output_names), texts, draft)
         return pipeline, [path.with_name(each.name) for each in draft.parent.iterdir() if each != draft]
 
 
-def _write_program(
-    pipeline: Pipeline, examples: dict[str, Tensor], sizes: Any, notes: dict[str, str], path: Path
-) -> None:
-    program = torch.export.export(pipeline, tuple(examples.values()), dynamic_shapes=sizes)
+def _write_program(program: ExportedProgram, names: _Names, notes: dict[str, str], path: Path) -> None:
     # Loading unpickles the example inputs, so the file is better without them.
     program.example_inputs = None
     # Stack traces name the folders of this machine.
@@ -128,19 +133,10 @@ def _write_program(
         path.write_bytes(buffer.getvalue())
 
 
-def _write_onnx(
-    pipeline: Pipeline, examples: dict[str, Tensor], sizes: Any, notes: dict[str, str], path: Path
-) -> None:
+def _write_onnx(program: ExportedProgram, names: _Names, notes: dict[str, str], path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        converted = torch.onnx.export(
-            pipeline,
-            tuple(examples.values()),
-            dynamic_shapes=sizes,
-            input_names=list(examples),
-            output_names=pipeline.output_names,
-            verbose=False,
-        )
+        converted = torch.onnx.export(program, input_names=names[0], output_names=names[1], verbose=False)
     assert converted is not None
     converted.model.metadata_props.update(notes)
     for node in converted.model.graph.all_nodes():

@@ -15,6 +15,15 @@ def network(input_shape, num_classes):
     return nn.Sequential(nn.Linear(input_shape[0], 32), nn.ReLU(), nn.Linear(32, num_classes))
 
 
+class Counting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(len(x), -1))
+
+
+def counting_network(input_shape, num_classes):
+    return nn.Sequential(Counting(input_shape[0], 8), nn.Linear(8, num_classes))
+
+
 class Watched:
     """Logs each episode that it starts, and can stop in the middle of the second."""
 

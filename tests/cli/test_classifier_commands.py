@@ -1,6 +1,5 @@
 """From `train` to an export, on a table, on photos and on text."""
 
-import io
 import json
 import subprocess
 import sys
@@ -11,28 +10,13 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from commands import NAMES, results, run, saved_run, write_table
+from commands import NAMES, results, saved_run, write_table
 from tiny_backbones import COLOURS, TOPICS, messages, write_photos
 
 from avalanche_nice import NICEClassifier
 
 TESTS = Path(__file__).parents[1]
 FILES = TESTS / "data" / "files"
-
-
-@pytest.fixture
-def output(project, capsys):
-    def printed(*arguments, status=0):
-        capsys.readouterr()
-        assert run(*arguments) == status
-        return capsys.readouterr().err if status else capsys.readouterr().out
-
-    return printed
-
-
-@pytest.fixture
-def predict(output):
-    return lambda *arguments: pd.read_csv(io.StringIO(output("predict", *arguments)))
 
 
 def onnx_session(path):
@@ -89,6 +73,7 @@ def test_classes_are_added_extended_forgotten_and_renamed(output, predict):
         ("learn 1.pt upper.csv --out 2.pt", "look like one"),
         ("evaluate 1.pt upper.csv", "look like one"),
         ("learn 1.pt first.csv --out 2.pt --set model.hidden=[4]", "network is fixed"),
+        ("learn 1.pt first.csv --out 2.pt --set data.backbone=some/name", "trained without a backbone"),
         ("train first.csv --out 2.pt --set epoch=3", "did you mean 'epochs'"),
         ("train first.csv --out 2.pt --set data.test_fraction=0.5", "does not apply"),
         ("train first.csv --out 2.pt --backbone some/name", "no images or free text"),
@@ -100,6 +85,21 @@ def test_a_mistake_is_named_and_writes_nothing(output, command, message):
     output("train first.csv --out 1.pt")
     assert message in output(command, status=1)
     assert not Path("2.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"), [([10, 2], [2, 10]), ([True, False], [False, True]), (["07", "8"], ["07", "8"])]
+)
+def test_a_files_labels_reach_python_in_their_own_type(output, labels, classes):
+    table = write_table("first.csv", range(2))
+    y = np.array(labels)[(table.pop("label") == "bee").to_numpy(int)]
+    table.assign(label=y).to_csv("first.csv", index=False)
+    output("train first.csv --out 1.pt")
+    classifier = NICEClassifier.load("1.pt")
+    assert classifier.classes_.tolist() == classes and classifier.classes_.dtype == y.dtype
+    assert classifier.partial_fit(table, y).score(table, y) > 0.95
+    # Names of folders may be numbers, and still be given as text.
+    assert NICEClassifier.load("1.pt").partial_fit(table, y.astype(str)).score(table, y.astype(str)) > 0.95
 
 
 def test_evaluate_scores_each_class_and_lists_the_confusions(output):
@@ -145,6 +145,8 @@ def test_photos_go_through_the_backbone_to_an_export(output, predict, backbone):
     answers = predict("2.pt", "new")
     assert answers["label"].tolist() == [Path(file).parent.name for file in answers["file"]]
     assert "holds no images" in output("predict 2.pt animals.csv", status=1)
+    for other in ("some/name", "none", "no_folder"):
+        assert "not the backbone" in output(f"predict 2.pt new --set data.backbone={other}", status=1)
 
     output("export 2.pt --out model.onnx")
     session, notes = onnx_session("model.onnx")
@@ -178,7 +180,9 @@ def test_text_beside_other_columns_goes_through_the_backbone_to_an_export(output
 
     output("export 1.pt --out model.onnx")
     session, notes = onnx_session("model.onnx")
-    tokenizer = AutoTokenizer.from_pretrained(notes["tokenizer"]["name"])
+    assert notes["tokenizer"]["name"] == "bert"
+    assert all(bytes(backbone("bert")) not in Path(each).read_bytes() for each in ("1.pt", "model.onnx"))
+    tokenizer = AutoTokenizer.from_pretrained(backbone("bert"))
     tokens = tokenizer(test["message"].fillna("").tolist(), padding=True, return_tensors="np")
     inputs = {
         "x": test[["length"]].to_numpy(np.float32),

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from commands import results, run, saved_run
+from commands import results, saved_run
 from PIL import Image
 
 from avalanche_nice.serving.files import read_contents
@@ -19,26 +19,16 @@ FILES = TESTS / "data" / "files"
 
 
 @pytest.fixture
-def output(project, capsys):
-    def printed(*arguments, status=0):
-        capsys.readouterr()
-        assert run(*arguments) == status
-        return capsys.readouterr()
-
-    return printed
-
-
-@pytest.fixture
 def train(output):
     def trained(data, *settings, method="nice"):
         command = f"compare own-data --methods {method} --out out --set model.name=mlp model.hidden=[64]"
-        return output(command, *settings, "--dataset", data).out
+        return output(command, *settings, "--dataset", data)
 
     return trained
 
 
 def answers(printed):
-    return pd.read_csv(io.StringIO(printed.out))
+    return pd.read_csv(io.StringIO(printed))
 
 
 def test_a_run_prints_and_records_what_it_understood_and_no_path(train):
@@ -95,22 +85,19 @@ def test_later_files_follow_the_training_file_only_where_they_are_unclear(train,
     printed = output("predict", saved, FILES / "german-query-1.txt", FILES / "german-query-2.txt", "dots.csv")
     assert answers(printed)["label"].tolist() == ["d_goose", "c_hen", "d_goose", "c_hen", "a_tit"]
     Path("huge.csv").write_text("weight,length\n370,20\n1e30,20\n")
-    assert "Sample 2 of huge.csv holds 1e+30" in output("predict", saved, "huge.csv", status=1).err
+    assert "Sample 2 of huge.csv holds 1e+30" in output("predict", saved, "huge.csv", status=1)
 
 
 def test_a_new_category_is_named_and_learned(train, output):
     train(FILES / "habitats.csv")
     coast, saved = FILES / "habitats-coast.csv", saved_run("out", "nice")
-    printed = output("predict", saved, coast)
-    assert len(answers(printed)) == 40
-    assert "new categories of 'habitat'" in printed.err
-    assert (
-        "new categories of 'habitat' in habitats-coast.csv: coast"
-        in output("learn", saved, coast, "--out", "new.pt").out
+    assert len(answers(output("predict", saved, coast))) == 40
+    assert "new categories of 'habitat'" in output("predict", saved, coast, on="err")
+    assert "new categories of 'habitat' in habitats-coast.csv: coast" in output(
+        "learn", saved, coast, "--out", "new.pt"
     )
-    printed = output("predict new.pt", coast)
-    assert set(answers(printed)["label"]) <= {"gull", "tern"}
-    assert "new categories" not in printed.err
+    assert set(answers(output("predict new.pt", coast))["label"]) <= {"gull", "tern"}
+    assert "new categories" not in output("predict new.pt", coast, on="err")
     assert [*read_contents("new.pt")["extra"]["later_data"][0]["classes"]] == ["gull", "tern"]
     assert str(FILES).encode() not in Path("new.pt").read_bytes()
 
@@ -121,7 +108,7 @@ def test_predict_and_learn_refuse_pixels_on_another_scale(train, output):
     np.savez("raw.npz", x=pixels * 1.0, y=labels + 4)
     train("unit.npz", "epochs=5")
     for command in ("predict", "learn"):
-        error = output(command, saved_run("out", "nice"), "raw.npz", status=1).err
+        error = output(command, saved_run("out", "nice"), "raw.npz", status=1)
         assert "from 0 to 255, and the training inputs are float64 from 0 to 1" in error
 
 

@@ -1,10 +1,8 @@
-import io
 import json
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import pandas as pd
 import pytest
 import torch
 from commands import NAMES, run, saved_run, write_project, write_table
@@ -20,16 +18,6 @@ def trained(tmp_path_factory):
     assert run("compare", folder / "small.yaml", "--methods", "nice", "tamil", "xder", *settings) == 0
     (folder / "animals.csv").unlink()
     return folder / "out"
-
-
-@pytest.fixture
-def predict(project, capsys):
-    def answers(*arguments):
-        capsys.readouterr()
-        assert run("predict", *arguments) == 0
-        return pd.read_csv(io.StringIO(capsys.readouterr().out))
-
-    return answers
 
 
 @pytest.mark.parametrize("method", ["nice", "tamil"])
@@ -59,6 +47,24 @@ def test_an_export_answers_raw_inputs_as_predict_does(trained, predict, method, 
         *answers["label"]
     ]
     assert probabilities.max(1) == pytest.approx(answers["probability"].to_numpy(), abs=1e-3)
+
+
+def test_an_export_of_a_run_tells_known_inputs_on_request(trained, predict, output):
+    x = write_table("new.csv", seed=5).drop(columns="label").to_numpy(np.float32, copy=True)
+    output("export", saved_run(trained, "nice"), "--known", "--out", "model.pt2")
+    notes = {"known_threshold": ""}
+    _, familiarity = torch.export.load("model.pt2", extra_files=notes).module()(torch.from_numpy(x))
+    known = predict(saved_run(trained, "nice"), "new.csv")["known"]
+    assert (familiarity >= json.loads(notes["known_threshold"])).tolist() == known.tolist()
+    assert set(known) == {True, False}
+    assert "cannot tell known" in output("export", saved_run(trained, "xder"), "--known", status=1)
+
+
+def test_a_model_that_fixes_the_batch_size_is_not_exported(output):
+    name = "own_methods:counting_network"
+    output(f"train animals.csv --out 1.pt --set model={name} epochs=2")
+    assert "one batch size only" in output("export 1.pt --trust", name, status=1)
+    assert not Path("1.pt2").exists()
 
 
 def test_learn_adds_classes_into_a_new_file_and_reports_the_old_ones(trained, predict, capsys):

@@ -60,14 +60,32 @@ def test_a_texts_vector_is_its_mean_token_whatever_the_padding(backbone):
     assert np.isnan(vectors[2]).all()
 
 
-def test_a_local_backbone_may_move_but_not_change(backbone, tmp_path):
-    folder = shutil.copytree(backbone("timm"), tmp_path / "first")
+def test_a_local_backbone_is_found_by_its_digest_and_not_by_its_path(backbone, tmp_path, monkeypatch):
+    def on_machine(cache):
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / cache))
+        monkeypatch.setattr(backbones, "_folders", {})
+        backbones._encoder.cache_clear()
+
+    folder, saved = shutil.copytree(backbone("timm"), tmp_path / "first"), tmp_path / "saved.pt"
     images, labels = photos(COLOURS[:2], 3)
-    NICEClassifier(folder).fit(images, labels).save(tmp_path / "saved.pt")
+    on_machine("here")
+    NICEClassifier(folder).fit(images, labels).save(saved)
+    assert bytes(tmp_path) not in saved.read_bytes()
     moved = folder.rename(tmp_path / "moved")
-    assert NICEClassifier.load(tmp_path / "saved.pt", backbone=moved).score(images, labels) == 1
-    with pytest.raises(ValueError, match="not those of the backbone"):
-        NICEClassifier.load(tmp_path / "saved.pt", backbone=backbone("vit")).predict(images)
+    on_machine("here")
+    assert NICEClassifier.load(saved).score(images, labels) == 1
+
+    on_machine("elsewhere")
+    with pytest.raises(ValueError, match="folder called first, which this machine has not seen"):
+        NICEClassifier.load(saved)
+    for other in (backbone("vit"), "some/name"):
+        with pytest.raises(ValueError, match="not the backbone that the model was trained with"):
+            NICEClassifier.load(saved, backbone=other)
+    # No cache can be made inside a file.
+    on_machine("saved.pt")
+    assert NICEClassifier.load(saved, backbone=moved).score(images, labels) == 1
+    with pytest.raises(ValueError, match="first does not exist"):
+        NICEClassifier(folder).fit(images, labels)
 
 
 def test_a_saved_file_pins_the_hubs_revision(backbone, tmp_path, monkeypatch):

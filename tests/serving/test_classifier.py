@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from avalanche_nice import NICEClassifier
+from avalanche_nice.nice.learner import Learner
 from avalanche_nice.serving import portable
 
 X, X_TEST, Y, Y_TEST = train_test_split(*load_digits(return_X_y=True), train_size=400, random_state=0)
@@ -127,15 +128,67 @@ def test_a_refused_call_changes_nothing():
 
 
 @pytest.mark.parametrize("settings", [{}, {"hidden": [32], "epochs": 2}])
-def test_an_interrupted_class_does_not_become_part_of_the_next(settings):
-    classifier = taught([Y < 2], **settings)
+def test_an_interrupted_call_leaves_no_trace(settings):
+    classifier, twin = (taught([Y < 2], **settings) for _ in range(2))
     stop = mock.patch("avalanche_nice.serving.known.with_strays_of", side_effect=KeyboardInterrupt)
     with stop, pytest.raises(KeyboardInterrupt):
+        classifier.partial_fit(X[Y < 4], np.maximum(Y[Y < 4], 1))
+    for _ in range(2):
+        assert np.array_equal(classifier.predict_proba(X_TEST), twin.predict_proba(X_TEST))
+        assert classifier.known_threshold_ == twin.known_threshold_
+        for each in (classifier, twin):
+            each.partial_fit(X[Y == 4], Y[Y == 4])
+
+
+@pytest.mark.parametrize(
+    ("n_earlier", "n_rows", "where"),
+    [(0, 1, np.s_[0, 20]), (0, 100, np.s_[-1]), (0, 100, np.s_[:, 0]), (5, 3, np.s_[-1, 20])],
+)
+def test_a_huge_value_is_refused_even_where_it_would_set_the_scale(n_earlier, n_rows, where):
+    classifier, x = taught([slice(n_earlier)] * (n_earlier > 0)), X[:n_rows].copy()
+    x[where] = 1e30
+    with pytest.raises(ValueError, match=rf"Sample {1 + (x == 1e30).any(1).argmax()} .*holds 1e\+30"):
+        classifier.partial_fit(x, Y[:n_rows])
+
+
+def test_a_column_in_which_huge_values_are_the_rule_is_read():
+    y = np.arange(40) % 4
+    x = np.random.default_rng(0).normal(0, 0.05, (40, 2)) + np.stack([y % 2, 1 + y // 2], 1)
+    assert NICEClassifier().fit(x * [1, 1e18], y).score(x * [1, 1e18], y) == 1
+
+
+def test_changed_parameters_apply_to_later_calls_or_are_refused():
+    classifier, twin = (taught([Y < 2], hidden=[32], epochs=2) for _ in range(2))
+    with mock.patch.object(Learner, "learn", autospec=True, side_effect=Learner.learn) as learn:
+        classifier.set_params(epochs=3, learning_rate=0.5, batch_size=7, hidden=(32,), memory_per_class=40)
         classifier.partial_fit(X[Y == 2], Y[Y == 2])
-    classifier.partial_fit(X[Y == 4], Y[Y == 4])
-    assert classifier.classes_.tolist() == [0, 1, 4]
-    assert classifier.score(X_TEST[Y_TEST == 4], Y_TEST[Y_TEST == 4]) > 0.9
-    assert np.mean(classifier.score_samples(X_TEST[Y_TEST == 2]) >= classifier.known_threshold_) < 0.5
+    (*_, optimizer), options = learn.call_args
+    assert (options["epochs"], options["batch_size"], optimizer.defaults["lr"]) == (3, 7, 0.5)
+    model = twin.model_
+    assert twin.partial_fit(X[Y == 2], Y[Y == 2]).model_ is model
+    assert classifier.model_.context.detector.memory_bytes < model.context.detector.memory_bytes / 2
+    for change, message in (
+        ({"backbone": "some/name"}, "without a backbone"),
+        ({"hidden": [8]}, "hidden cannot"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            classifier.set_params(**change).partial_fit(X[Y == 3], Y[Y == 3])
+
+
+def test_the_remedies_for_a_data_frame_are_parameters():
+    y = np.arange(40) % 2
+    frame = pd.DataFrame(
+        {"who": [f"name{row}" for row in range(40)], "on": np.where(y, "01/02/2024", "02/01/2024")}
+    )
+    classifier = NICEClassifier(data={})
+    for key, value in (("date_order", "day-first"), ("ignore_columns", ["who"])):
+        with pytest.raises(ValueError, match=rf"the parameter data\['{key}'\]"):
+            classifier.fit(frame, y)
+        classifier.data[key] = value
+    later = pd.DataFrame({"on": ["2024-01-02", "2024-02-01"]})
+    assert classifier.fit(frame, y).predict(later).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="data has no key 'episodes'"):
+        NICEClassifier(data={"episodes": 2}).fit(frame, y)
 
 
 def test_the_first_rows_keep_to_the_columns_of_the_first_call():

@@ -77,8 +77,7 @@ def find_layout(
     header = _Header(names)
     cells = [[cell for cell in column if cell] for column in zip(*body, strict=True)]
 
-    ignored = {header.position(name, "data.ignore_columns") for name in settings.ignore_columns if not wanted}
-    texts = {header.position(name, "data.text_columns") for name in settings.text_columns if not wanted}
+    ignored, texts = _named_columns(header, settings, wanted)
     features = [header.position(name, "the training data") for name in wanted or ()]
     taken = {*ignored, *features}
     free = [
@@ -113,9 +112,12 @@ def find_layout(
 def frame_layout(
     frame: pd.DataFrame, settings: DataSettings, wanted: Columns | None, earlier: Conventions | None
 ) -> TableLayout:
-    """A data frame's columns are all features, and its types are believed."""
+    """A data frame holds no label, and its types are believed."""
     header = _Header([str(name) for name in frame.columns])
+    ignored, texts = _named_columns(header, settings, wanted)
     features = [header.position(name, "the training data") for name in wanted or header.names]
+    if not (features := [at for at in features if at not in ignored]):
+        raise ValueError("it has no feature column")
     is_number = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
     cells: dict[int, list[str]] = {
         at: []
@@ -125,7 +127,7 @@ def frame_layout(
     }
 
     def kind(at: int) -> Kind:
-        if header.names[at] in settings.text_columns:
+        if at in texts:
             return "text"
         own = kind_of(cells[at])
         is_code = isinstance(frame.dtypes.iloc[at], pd.CategoricalDtype) or (
@@ -140,13 +142,21 @@ def frame_layout(
 
 
 def joined_frames(first: pd.DataFrame, later: pd.DataFrame) -> pd.DataFrame:
-    """The rows of both, in the columns of the first, which are found by name as in any later table."""
+    """The later rows and then the first, in the first's columns, which are found by name."""
     try:
         header = _Header([str(name) for name in later.columns])
         places = [header.position(str(name), "the training data") for name in first.columns]
     except ValueError as error:
         raise ValueError(f"Cannot read X: {error}.") from error
-    return pd.concat([first, later.iloc[:, places].set_axis(first.columns, axis=1)])
+    return pd.concat([later.iloc[:, places].set_axis(first.columns, axis=1), first])
+
+
+def _named_columns(header: _Header, settings: DataSettings, wanted: Columns | None) -> list[set[int]]:
+    """Those to ignore, and those of free text. A later table takes both from the first."""
+    return [
+        {header.position(name, f"data.{key}") for name in getattr(settings, key) if not wanted}
+        for key in ("ignore_columns", "text_columns")
+    ]
 
 
 def _settled_kinds(

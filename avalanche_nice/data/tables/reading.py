@@ -205,7 +205,7 @@ def _survey(
             if len(seen) > (3 * MOST_CATEGORIES if wanted else min(MOST_CATEGORIES, max(fewest, n_rows - 1))):
                 raise ValueError(
                     f"text column {layout.names[at]!r} has {len(seen)} different values, too many for "
-                    "categories; list it in data.ignore_columns, or in data.text_columns with a --backbone"
+                    "categories; list it in data.ignore_columns, or in data.text_columns with a backbone"
                 )
     distinct_rows = pd.concat(counts).groupby(level=0).first() if counts else pd.DataFrame()
     counters = {at for at in distinct_rows if _counts_rows(distinct_rows[at])}

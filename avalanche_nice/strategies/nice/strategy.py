@@ -14,6 +14,7 @@ from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
 from avalanche_nice.nice.learner import EPOCHS, LEAST_SAMPLES, LEAST_STEPS, Learner, enough_epochs
 from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
+from avalanche_nice.serving.export import export
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import criterion_of, is_stopping
@@ -22,7 +23,6 @@ from avalanche_nice.strategies.nice.eligibility import (
     reads_model_each_step,
     reason_for_masked_step,
 )
-from avalanche_nice.strategies.nice.exporting import export_any
 from avalanche_nice.strategies.nice.plugins import AgingPlugin, ContextPlugin, learner_of, publish_summary
 from avalanche_nice.training.checks import require_at_least
 from avalanche_nice.training.inputs import as_inputs
@@ -170,7 +170,7 @@ class NICE(Strategy):
     def export(self) -> nn.Module:
         """Network and detector as one plain CPU module, from a batch to log-probabilities."""
         network = self.learner.require_network()
-        return export_any(self.learner.predictor(network.input_shape), network.example())
+        return export(self.learner.predictor(network.input_shape), network.example())
 
     def adopt(self, experience: Any) -> None:
         """Take the model, already trained on this experience's classes, as episode 1. No weight changes."""
