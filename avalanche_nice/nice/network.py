@@ -18,7 +18,7 @@ from avalanche_nice.nice.steps.statistics import KeptStatistics
 from avalanche_nice.training.batches import dtype_of
 from avalanche_nice.training.checks import check_not_compiled, count_outputs, evaluating
 from avalanche_nice.training.frozen import frozen_modules
-from avalanche_nice.training.inputs import kind_of_input, logits_of, made_up, output_of
+from avalanche_nice.training.inputs import kind_of_input, logits_of, made_up, output_of, tensors_in
 from avalanche_nice.training.randomness import preserved_randomness
 
 # A neuron's owner is the episode (from 1) that trained it, 0 for an input, or one of these.
@@ -34,6 +34,7 @@ class Layer:
     role: Role
     shape: tuple[int, ...]
     episodes: Tensor
+    is_text: bool = False  # Its positions are those of tokens, with any amount of padding.
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,9 +221,12 @@ class AgedNetwork:
 
     def layers(self, finished_episodes: int) -> list[Layer]:
         episodes = torch.where(self.owners == LEARNER, finished_episodes + 1, self.owners)
+        has_tokens = not all(each.is_floating_point() for each in tensors_in(self.example()))
+        is_text = has_tokens and not _flattens_positions(self.graph)
+        ends = {name: (each.role, each.operation) for name, each in self.graph.recordings.items()}
         return [
-            Layer(name, each.role, each.operation.shape, episodes[each.operation.labels])
-            for name, each in self.graph.recordings.items()
+            Layer(name, role, end.shape, episodes[end.labels], is_text and len(end.shape) == 2)
+            for name, (role, end) in ends.items()
         ]
 
     def reader(self, taps: Sequence[Tap], graph: NeuronGraph | None = None) -> nn.Module:
@@ -249,6 +253,12 @@ def logits_tap(classes: Sequence[int]) -> Tap:
 
 def positions_of(shape: tuple[int, ...]) -> int:
     return math.prod(shape[1:])
+
+
+def _flattens_positions(graph: NeuronGraph) -> bool:
+    """Then the model takes inputs of one length only."""
+    flat = [each for each in graph.operations if len(each.shape) == 1 and each.inputs]
+    return any(len(each.inputs[0].shape) > 1 and each.shape[0] > each.inputs[0].shape[0] for each in flat)
 
 
 def _ages_of(owners: Tensor) -> Tensor:

@@ -236,7 +236,10 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         y = column_or_1d(y, warn=True)
         if pd.isna(y).any():
             raise ValueError(f"Input y contains NaN, at position {pd.isna(y).argmax()}; label or remove it.")
-        check_classification_targets(y)
+        with warnings.catch_warnings():
+            # A sample or two a class are usual here.
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(y)
         # A file's labels were text before they looked like numbers.
         if not hasattr(self, "model_") or (self.model_.label_type is None and _kind_of(y) == "text"):
             return y

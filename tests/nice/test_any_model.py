@@ -388,6 +388,31 @@ def test_texts_padded_batch_by_batch_are_learned_and_evaluated():
         strategy.predict({**x, "input_ids": x["input_ids"][:3]})
 
 
+def test_a_text_cnn_answers_alike_under_any_padding():
+    class TextCNN(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.conv = nn.Embedding(20, 16), nn.Conv1d(16, 24, 1)
+            self.head = nn.Linear(24, 6)
+
+        def forward(self, x):
+            return self.head(self.conv(self.words(x).transpose(1, 2)).relu().amax(2))
+
+    def padded(labels, count, seed):
+        x, y = tokens(labels, count, seed)
+        return F.pad(x, (0, 2)), y
+
+    strategy, (x, y) = strategy_for(TextCNN()), padded(range(6), 5, 1)
+    strategy.train(stream_of(padded))
+    assert (strategy.predict(x) == y).float().mean() >= 0.9
+    for sides in ((0, 100), (30, 0)):
+        longer = F.pad(x, sides)
+        torch.testing.assert_close(
+            strategy.score_samples(longer), strategy.score_samples(x), atol=0.05, rtol=0
+        )
+        assert torch.equal(strategy.predict(longer), strategy.predict(x))
+
+
 def test_a_model_with_one_argument_gets_the_dict_itself():
     class Table(nn.Module):
         def __init__(self):

@@ -62,6 +62,14 @@ def test_a_first_call_of_one_row_does_not_fix_the_units_of_the_columns():
     assert classifier.first_rows_ is None
 
 
+@pytest.mark.parametrize("n_rows", [1, 2])
+def test_a_file_of_a_row_or_two_still_finds_the_columns_in_far_larger_units(tmp_path, n_rows):
+    x, x_test, y, y_test = train_test_split(*load_wine(return_X_y=True), train_size=60, random_state=0)
+    NICEClassifier().fit(x[:n_rows], y[:n_rows]).save(tmp_path / "saved.pt")
+    classifier = NICEClassifier.load(tmp_path / "saved.pt").partial_fit(x[n_rows:], y[n_rows:])
+    assert classifier.score(x_test, y_test) > 0.9
+
+
 @pytest.mark.parametrize("settings", [{}, {"hidden": [32], "epochs": 2}])
 def test_a_reloaded_classifier_answers_and_goes_on_as_the_first(tmp_path, settings):
     first = taught([Y < 3, Y == 3, (Y > 1) & (Y < 8)], **settings).forget([2])

@@ -33,13 +33,14 @@ class View:
     layer: str
     mask: Tensor
     grid: list[int]
+    text_length: int = 0  # In training, if the layer runs along a padded text.
 
     @property
     def width(self) -> int:
         return int(self.mask.sum()) * math.prod(self.grid)
 
     def tap(self) -> Tap:
-        return Tap(self.layer, self.mask.nonzero()[:, 0], GridMeans(self.grid))
+        return Tap(self.layer, self.mask.nonzero()[:, 0], GridMeans(self.grid, self.text_length))
 
     def store(self, features: Tensor, is_input: bool, room: int) -> dict[str, Any]:
         """With the scaling that suits these features. Scales for single inputs may take `room` bytes."""
@@ -50,13 +51,15 @@ class View:
             "name": self.layer,
             "mask": pack(self.mask, 1),
             "grid": self.grid,
+            "text_length": self.text_length,
             "is_rooted": not is_input,
             "scale": scale.bfloat16(),
         }
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> "View":
-        return cls(stored["name"], unpack(stored["mask"], 1, 8 * len(stored["mask"])).bool(), stored["grid"])
+        mask = unpack(stored["mask"], 1, 8 * len(stored["mask"])).bool()
+        return cls(stored["name"], mask, stored["grid"], stored.get("text_length", 0))
 
 
 class Features(nn.Module):
@@ -77,13 +80,16 @@ class Features(nn.Module):
 
 
 class GridMeans(nn.Module):
-    def __init__(self, grid: Sequence[int]) -> None:
+    def __init__(self, grid: Sequence[int], text_length: int = 0) -> None:
         super().__init__()
-        self.grid = tuple(grid)
+        self.grid, self.text_length = tuple(grid), text_length
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.grid:
             return x
+        if self.text_length not in (0, x.shape[2]):
+            # The mean at the trained length. Wherever there is much padding, the median is the padding's.
+            return torch.lerp(x.median(2).values, x.mean(2), x.shape[2] / self.text_length)
         pool = getattr(nn.functional, f"adaptive_avg_pool{len(self.grid)}d")
         return pool(x.flatten(2, -len(self.grid)), self.grid).flatten(1)
 
@@ -128,7 +134,7 @@ def later_views(first: Sequence[View], layers: Sequence[Layer], episode: int, ro
         is_own = owners[view.layer] == episode
         mask = is_own & (is_own.cumsum(0) * math.prod(grid) <= room - _width(views))
         if mask.any():
-            views.append(View(view.layer, mask, grid))
+            views.append(View(view.layer, mask, grid, view.text_length))
     return views
 
 
@@ -141,11 +147,17 @@ def _common_scale(features: Tensor) -> Tensor:
 def _scales(features: Tensor) -> Tensor:
     """One scale for all, unless some are in other units, as a table's columns can be."""
     deviations = (features - features[0]).std(0, correction=0)
+    # At this ratio to the usual one, a single feature would have a fifth of all variance.
+    odd = len(deviations) ** 0.5 / 2
+    # One or two samples have no deviations to speak of, but a huge feature is still in other units.
+    sizes = features.abs().mean(0)
+    ratios = sizes / sizes[sizes > 0].median()
+    if len(features) <= 2 and ratios.max() > 10 * odd:
+        ratios = torch.where(ratios > odd, ratios, 1)
+        return ratios * _common_scale(features / ratios)
     if not deviations.any():
         return _common_scale(features)
     usual = deviations[deviations > 0].median()
-    # At this ratio to the usual one, a single feature would have a fifth of all variance.
-    odd = len(deviations) ** 0.5 / 2
     # A feature that is often off, such as a border pixel, varies little in the same unit.
     is_often_off = (features == features.amin(0)).sum(0) > max(len(features) // 4, 1)
     is_odd = ((odd * deviations < usual) & ~is_often_off) | (deviations > odd * usual)
@@ -183,13 +195,14 @@ def _coarsest_views(layers: list[Layer], room: int) -> list[View]:
         mask = torch.zeros(layer.shape[0], dtype=torch.bool)
         mask[channels[torch.arange(count) * len(channels) // count]] = True
         # torch pools over at most three axes, so any before those are merged.
-        views.append(View(layer.name, mask, [1] * len(layer.shape[1:][-3:])))
+        grid = [1] * len(layer.shape[1:][-3:])
+        views.append(View(layer.name, mask, grid, layer.shape[1] if layer.is_text else 0))
     return views
 
 
 def _refine(layers: dict[View, Layer], room: int) -> None:
     """Give the view with the widest cells a finer grid, for as long as any finer grid fits."""
-    sizes = {view: layer.shape[1:][-3:] for view, layer in layers.items()}
+    sizes = {view: layer.shape[1:][-3:] for view, layer in layers.items() if not layer.is_text}
     while sizes:
         view = max(sizes, key=lambda each: max(sizes[each]) / max(each.grid))
         grid = [min(cells + 1, size) for cells, size in zip(view.grid, sizes[view], strict=True)]
