@@ -1,16 +1,21 @@
-"""Split and scaled data as a class-incremental stream for Avalanche."""
+"""Split and scaled data as a stream for Avalanche."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
 
+import numpy as np
 import torch
-from avalanche.benchmarks import NCScenario
+from avalanche.benchmarks import CLExperience, NCScenario, dataset_benchmark
 from torch import Tensor
 
-from avalanche_nice.data.examples import Source
+from avalanche_nice.data.examples import Source, listed
 from avalanche_nice.data.formats import InputFormat
 from avalanche_nice.data.scaling import ScaledRows, Scaling
 from avalanche_nice.data.settings import DataSettings
-from avalanche_nice.data.splits import Split, split_source
+from avalanche_nice.data.splits import Rows, Split
+from avalanche_nice.experiments.scenarios import Scenario, Shift, cut, in_batches, shifts
 from avalanche_nice.strategies.internals import as_benchmark_dataset
 
 
@@ -55,9 +60,77 @@ class Stream:
             per_experience_classes={index: len(classes) for index, classes in enumerate(episodes)},
         )
 
+    def lessons(self, joint: bool = False) -> list[Sequence[CLExperience]]:
+        """The experiences to train on between one scoring and the next."""
+        return [[experience] for experience in self.benchmark(joint).train_stream]
 
-def make_stream(source: Source, settings: DataSettings, seed: int, joint: bool = False) -> Stream:
+    def count_tests(self, n_episodes: int) -> int:
+        """How many test experiences hold what these first episodes teach, each sample once."""
+        return n_episodes
+
+
+@dataclass(frozen=True)
+class OpenStream(Stream):
+    """Classes return, so `episodes` may overlap. Each episode has its experiences and its new test rows."""
+
+    batches: list[list[ScaledRows]]
+    tests: list[ScaledRows]
+
+    def benchmark(self, joint: bool = False) -> Any:
+        train = [as_benchmark_dataset(rows, "train") for episode in self.batches for rows in episode]
+        tests = [as_benchmark_dataset(rows, "eval") for rows in self.tests if len(rows)]
+        return dataset_benchmark([reduce(lambda a, b: a.concat(b), train)] if joint else train, tests)
+
+    def lessons(self, joint: bool = False) -> list[Sequence[CLExperience]]:
+        if joint:
+            return super().lessons(joint)
+        experiences = iter(self.benchmark().train_stream)
+        return [[next(experiences) for _ in episode] for episode in self.batches]
+
+    def count_tests(self, n_episodes: int) -> int:
+        return sum(len(rows) > 0 for rows in self.tests[:n_episodes])
+
+
+class ShiftedRows(ScaledRows):
+    def __init__(self, rows: Rows, names: Sequence[str], scaling: Scaling, shift: Shift) -> None:
+        super().__init__(rows, names, scaling)
+        self.shift = shift
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        x, label = super().__getitem__(index)
+        return self.shift(x[None])[0], label
+
+    def read_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        x, labels = super().read_batch(indices)
+        return self.shift(x), labels
+
+
+def make_stream(
+    source: Source, settings: DataSettings, seed: int, joint: bool = False, scenario: Scenario | None = None
+) -> Stream:
     """`joint` is for a method that sees all episodes at once, and so may be scaled by all of them."""
-    split = split_source(source, settings, seed)
+    scenario = scenario or Scenario()
+    split, parts = cut(source, settings, scenario, seed)
     scaling = Scaling.before_training(source, split, settings.normalize, joint)
-    return Stream.of(split, split.class_names, InputFormat.of(source.train), scaling)
+    plain = Stream.of(split, split.class_names, InputFormat.of(source.train), scaling)
+    return _opened(plain, parts, scenario, seed) if scenario.repeats_classes else plain
+
+
+def _opened(plain: Stream, parts: list[Rows], scenario: Scenario, seed: int) -> OpenStream:
+    names, test, generator = plain.class_names, plain.split.test, np.random.default_rng(seed)
+    assert test is not None
+    episodes, batches, tests, seen = [], [], [], set[str]()
+    domains = shifts(scenario, len(parts), plain.input_format.shape, plain.scaling, seed)
+    for rows, shift in zip(parts, domains, strict=True):
+        dataset = partial(ShiftedRows, names=names, scaling=plain.scaling, shift=shift)
+        own = set(rows.labels)
+        if own.isdisjoint(test.labels):
+            raise ValueError(
+                f"The episode of classes {listed(sorted(own), 30)} has no test samples; add some."
+            )
+        episodes.append([label for label, name in enumerate(names) if name in own])
+        size = scenario.online_batch
+        batches.append([dataset(each) for each in (in_batches(rows, size, generator) if size else [rows])])
+        tests.append(dataset(test.of_classes(list(own if scenario.has_domains else own - seen))))
+        seen |= own
+    return OpenStream(**vars(plain) | {"episodes": episodes}, batches=batches, tests=tests)

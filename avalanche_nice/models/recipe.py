@@ -1,6 +1,7 @@
 """Building a model from plain values, so that a config or a saved run can describe it."""
 
 import inspect
+import math
 import os
 import pkgutil
 import sys
@@ -17,6 +18,14 @@ MODELS = {
     "resnet18": "avalanche_nice.models.resnet:ResNet18",
     "sleep-mlp": "avalanche_nice.models.sleep_mlp:SleepMLP",
 }
+# Avalanche's, each with its own words for the data's sizes. It is imported only when one of them is built.
+AVALANCHE_MODELS = {
+    "SimpleMLP": ("SimpleMLP", {"num_classes": "outputs", "input_size": "values"}),
+    "SimpleCNN": ("SimpleCNN", {"num_classes": "outputs"}),
+    "SlimResNet18": ("SlimResNet18", {"nclasses": "outputs"}),
+    "LeNet5": ("LeNet5", {"n_classes": "outputs", "input_channels": "channels"}),
+    "IcarlNet": ("make_icarl_net", {"num_classes": "outputs", "c": "channels"}),
+}
 
 
 class ModelRecipe(BaseModel):
@@ -30,7 +39,7 @@ class ModelRecipe(BaseModel):
 
     @property
     def is_built_in(self) -> bool:
-        return self.name == "auto" or self.name in MODELS
+        return self.name in ("auto", *MODELS, *AVALANCHE_MODELS)
 
     def resolved(self, input_shape: Sequence[int], n_classes: int) -> "ModelRecipe":
         """The same recipe with nothing left to infer from the data."""
@@ -39,12 +48,17 @@ class ModelRecipe(BaseModel):
         return self.model_copy(update={"name": name, "outputs": self.outputs or n_classes})
 
     def build(self, input_shape: Sequence[int]) -> nn.Module:
-        factory = find(MODELS.get(self.name, self.name), "model", ["auto", *MODELS])
+        path, words = MODELS.get(self.name, self.name), {"num_classes": "outputs"}
+        if self.name in AVALANCHE_MODELS:
+            name, words = AVALANCHE_MODELS[self.name]
+            path = f"avalanche.models:{name}"
+        factory = find(path, "model", ["auto", *MODELS, *AVALANCHE_MODELS])
+        sizes = {"outputs": self.outputs, "values": math.prod(input_shape), "channels": input_shape[0]}
         keywords = dict(self.model_extra or {})
         try:
             if "input_shape" in inspect.signature(factory).parameters:
                 keywords["input_shape"] = tuple(input_shape)
-            model = factory(num_classes=self.outputs, **keywords)
+            model = factory(**{word: sizes[size] for word, size in words.items()}, **keywords)
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"Model {self.name} cannot be built from {keywords}: {error}") from error
         if not isinstance(model, nn.Module):
@@ -59,7 +73,7 @@ def find(name: str, kind: str, known: Sequence[str]) -> Any:
     if ":" not in name:
         raise ValueError(f"Unknown {kind} {name!r}; use one of {', '.join(known)}, or package.module:name.")
     # A user's own code may lie in the working folder.
-    if not name.startswith("avalanche_nice.") and os.getcwd() not in sys.path:
+    if not name.startswith(("avalanche_nice.", "avalanche.")) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return pkgutil.resolve_name(name)

@@ -187,8 +187,9 @@ def test_crops_cover_a_fifth_to_all_of_the_image_and_never_mirror_it():
     ramp = (torch.arange(64) + 0.5) / 64
     views = random_crops(torch.stack(torch.meshgrid(ramp, ramp, indexing="ij")).expand(300, -1, -1, -1))
     heights, widths = 2 * (views[:, :, 48, 48] - views[:, :, 16, 16]).T
-    assert 0.199 < (heights * widths).min() < 0.25 and 0.95 < (heights * widths).max() < 1.001
-    assert (widths > 0).all() and (widths / heights).log().abs().max() < math.log(4 / 3) + 1e-3
+    # Sides are whole pixels: half a pixel of a side of 25 is 2%.
+    assert 0.192 < (heights * widths).min() < 0.25 and 0.95 < (heights * widths).max() < 1.001
+    assert (widths > 0).all() and (widths / heights).log().abs().max() < math.log(4 / 3) + 0.04
 
 
 def test_colour_views_stay_valid_pixels_and_a_fifth_of_them_turn_grey():

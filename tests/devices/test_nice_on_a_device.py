@@ -13,6 +13,7 @@ from torch import nn
 
 from avalanche_nice import Augmentation, load_checkpoint, save_checkpoint
 from avalanche_nice.models.resnet import ResNet18
+from avalanche_nice.training.augmentation.transforms import SHORT_NAMES
 
 TWO_EPISODES = ((0, 1), (2, 3))
 
@@ -116,7 +117,7 @@ def test_graphs_are_replayed_under_augmentation_and_a_schedule_to_the_cpus_resul
 
 @simulated
 def test_augmentation_never_waits_for_the_device():
-    augment = Augmentation(["crop", "flip", "vertical-flip", "colour", "grey", "cutout"], [0.5], [0.25])
+    augment = Augmentation([*SHORT_NAMES, {"name": "colour", "hue": 0.1}], [0.5], [0.25])
     x = torch.rand(32, *IMAGE).to(SIM)
     augment.check(x)
     state.sync_mode = "error"

@@ -29,6 +29,9 @@ STEPS = {
     "grey": ({"name": "grey", "p": 0.4}, v2.RandomGrayscale(0.4)),
     "colour": ("colour", v2.ColorJitter(0.4, 0.4, 0.4)),
     "clipped colour": (v2.ColorJitter((3, 3), (0.2, 0.2)),) * 2,  # Here only the order is random.
+    "hue": (v2.RandomApply([v2.ColorJitter(0.4, hue=0.3)], p=0.7),) * 2,
+    "resized-crop": ("resized-crop", v2.RandomResizedCrop((8, 12), scale=(0.5, 1))),
+    "oblong crop": (v2.RandomResizedCrop((8, 12), scale=(0.3, 1), ratio=(0.3, 0.5)),) * 2,
     "cutout": ({"name": "cutout", "p": 0.8}, v2.RandomErasing(0.8)),
     "large cutout": (v2.RandomErasing(1, scale=(0.6, 1), value=(0.1, 0.2, 0.3)),) * 2,
     "any other": ("RandomInvert", v2.RandomInvert()),
@@ -46,6 +49,17 @@ def test_a_batch_has_the_distribution_of_torchvision_on_single_images(name):
             ((each.flatten(1).double() @ direction.double()) * 20).round() for each in (found, expected)
         ]
         assert ks_2samp(*values, method="asymp").statistic < 0.1
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 12), (1, 12, 8)])
+def test_without_chance_a_batch_is_exactly_torchvisions(shape):
+    x = torch.rand(4, *shape)
+    for transform in (
+        *(v2.ColorJitter(**{name: (1.3, 1.3)}) for name in ("brightness", "contrast", "saturation")),
+        *(v2.ColorJitter(hue=(turn, turn)) for turn in (-0.2, 0.4)),
+        v2.RandomResizedCrop(shape[1:], scale=(2, 2), ratio=(1, 1)),
+    ):
+        torch.testing.assert_close(Augmentation(transform)(x), transform(x), atol=1e-5, rtol=0)
 
 
 def test_steps_see_pixels_so_a_crop_pads_with_black():

@@ -32,6 +32,8 @@ class TAMiL(ReplayStrategy):
 
     _rollback: Rollback | None = None
 
+    needs_whole_episodes = True
+
     @checks_settings
     def __init__(
         self,

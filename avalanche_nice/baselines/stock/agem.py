@@ -17,6 +17,8 @@ from avalanche_nice.training.settings import Count, checks_settings
 class AGEM(ReplayBaseline, stock.AGEM):
     """No step may raise the loss on a draw from the memory, which `n_experiences` share equally."""
 
+    needs_whole_episodes = True
+
     @checks_settings
     def __init__(
         self,

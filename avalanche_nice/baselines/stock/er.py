@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from avalanche.training import Replay
 from avalanche.training.plugins import ReplayPlugin
+from avalanche.training.storage_policy import ReservoirSamplingBuffer
 from torch import Tensor
 
 from avalanche_nice.baselines.stock.baseline import ReplayBaseline, loss_function
@@ -16,7 +17,10 @@ from avalanche_nice.training.settings import Count, checks_settings
 
 
 class ER(ReplayBaseline, Replay):
-    """Each batch is joined by as many stored samples. The memory is balanced by episode."""
+    """Each batch is joined by as many stored samples. The memory is balanced by episode.
+
+    With `reservoir` it is a uniform draw from all samples so far, as online batches need.
+    """
 
     @checks_settings
     def __init__(
@@ -24,12 +28,15 @@ class ER(ReplayBaseline, Replay):
         *,
         mem_size: Count,
         sample_bytes: Count | None = None,
+        reservoir: bool = False,
         criterion: Criterion | None = None,
         **kwargs: Any,
     ) -> None:
         self.mem_size, self.sample_bytes = mem_size, sample_bytes
         super().__init__(mem_size=mem_size, criterion=loss_function(criterion), **kwargs)
-        self._replay = _CachedReplayPlugin(mem_size)
+        self._replay = _CachedReplayPlugin(
+            mem_size, storage_policy=ReservoirSamplingBuffer(mem_size) if reservoir else None
+        )
         self._replace_plugin(ReplayPlugin, self._replay)
 
     @property

@@ -33,6 +33,8 @@ class ICaRL(ReplayBaseline, stock.ICaRL):
     `model` is trained in place. `strategy.model` wraps it: logits in train mode, class scores in eval mode.
     """
 
+    allows_returning_classes = False
+
     @checks_settings
     def __init__(
         self,

@@ -47,9 +47,11 @@ def merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]
     result = dict(below)
     for key, value in above.items():
         old = below.get(key)
-        if key == "scheduler" and isinstance(value, dict) and isinstance(old := as_section(old), dict):
-            # One scheduler's arguments mean nothing to another.
-            old = old if value.get("name") in (None, old.get("name")) else None
+        if key in ("scheduler", "stream"):
+            old, value = as_section(old), as_section(value)
+            names = [each["name"] for each in (old, value) if isinstance(each, dict) and "name" in each]
+            # The arguments of one mean nothing to another.
+            old = old if names[:1] == names[-1:] else None
         result[key] = merged(old, value) if isinstance(value, dict) and isinstance(old, dict) else value
     return result
 

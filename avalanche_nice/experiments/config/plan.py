@@ -24,6 +24,7 @@ from avalanche_nice.experiments.config.budgets import memory_keywords
 from avalanche_nice.experiments.config.methods import STRATEGIES, build_strategy, keywords_of, method_settings
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion
 from avalanche_nice.experiments.published import has_papers_form
+from avalanche_nice.experiments.scenarios import Scenario
 from avalanche_nice.experiments.stream import Stream, make_stream
 from avalanche_nice.experiments.terminal import show
 from avalanche_nice.models.recipe import ModelRecipe, find
@@ -31,6 +32,8 @@ from avalanche_nice.serving.model import Description
 from avalanche_nice.serving.settings import make_augmentation, pixel_statistics
 from avalanche_nice.training.checks import check_labels, count_outputs
 
+# They train only for being scored, on all data or on a memory, so batches would just repeat that work.
+_NEVER_ONLINE = ("joint", "gdumb")
 _last_loaded: dict[str, Source] = {}
 
 
@@ -61,16 +64,19 @@ class Run(BaseModel):
     paper: str | None
     trace: Trace | None = None
     data_summary: DataSummary | None = None
+    scenario: Scenario = Scenario()
 
     @property
     def data_key(self) -> str:
         generator = self.data.source if self.data_digest is None else None
-        return _digest([self.data.model_dump(exclude=LOCATION_KEYS), self.data_digest, generator])
+        data = self.data.model_dump(exclude=LOCATION_KEYS) | self.scenario.model_dump(exclude_defaults=True)
+        return _digest([data, self.data_digest, generator])
 
     @property
     def settings_key(self) -> str:
         """Equal for runs that differ in their seed alone."""
-        return _digest([self.model_dump(exclude={"seed", "data", "data_summary", "paper"}), self.data_key])
+        settings = self.model_dump(exclude={"seed", "data", "data_summary", "paper", "scenario"})
+        return _digest([settings, self.data_key])
 
     @property
     def name(self) -> str:
@@ -83,7 +89,10 @@ class Run(BaseModel):
         source = _last_loaded.get(self.data_digest or "") or _load(self.data, self.seed, device)
         if self.data_digest not in (None, source.digest):
             raise ValueError(f"{self.data.source} changed after the sweep began; run the command again.")
-        return make_stream(source, self.data, self.seed, joint=self.strategy == "joint")
+        scenario = self.scenario
+        if self.strategy in _NEVER_ONLINE:
+            scenario = scenario.model_copy(update={"online_batch": None})
+        return make_stream(source, self.data, self.seed, self.strategy == "joint", scenario)
 
     def build(
         self,
@@ -104,7 +113,7 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
             raise ValueError(f"settings.{method} is for no known method and has no based_on; {hint}")
     settings = {method: method_settings(config, method) for method in config.methods}
     source = _load(config.data, config.seeds[0], device)
-    stream = make_stream(source, config.data, config.seeds[0])
+    stream = make_stream(source, config.data, config.seeds[0], scenario=config.stream)
     summary = None if source.is_standard else DataSummary.of(source, stream.split)
     if summary and show_data:
         show(summary.lines())
@@ -112,11 +121,16 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
     model = recipe.build(stream.input_format.shape)
     check_labels(range(len(stream.class_names)), count_outputs(model, stream.example))
     is_validation = config.data.validation_fraction > 0
-    matches_paper = has_papers_form(config.paper, stream.input_format.shape, stream.episodes)
+    matches_paper = not config.stream.suffix and has_papers_form(
+        config.paper, stream.input_format.shape, stream.episodes
+    )
     common: dict[str, Any] = {
-        "dataset": (config.name or Path(config.data.source).stem) + "-validation" * is_validation,
+        "dataset": (config.name or Path(config.data.source).stem)
+        + config.stream.suffix
+        + "-validation" * is_validation,
         "model": recipe,
         "data": config.data,
+        "scenario": config.stream,
         "data_summary": summary,
         "data_digest": None if config.data.source in GENERATED else source.digest,
         "device_type": torch.device(device).type,
@@ -131,7 +145,7 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
                 budget=budget,
                 seed=config.seeds[0],
                 strategy=strategy,
-                keywords=_completed(strategy, keywords, budget, config.memory_per_class, model, stream),
+                keywords=_completed(strategy, keywords, budget, config, model, stream),
                 training=training,
                 code_digest=_code_digest(strategy, recipe.name),
                 **common,
@@ -140,6 +154,7 @@ def plan_runs(config: Config, device: str = "cpu", show_data: bool = True) -> li
                 built = run.build(recipe.build(stream.input_format.shape), stream)
                 if training.augment:
                     built.augment.check(stream.example)
+                _check_fit(run, built)
             except ValueError as error:
                 raise ValueError(f"Settings of {method}: {error}") from error
             runs += [run.model_copy(update={"seed": seed}) for seed in config.seeds]
@@ -152,21 +167,36 @@ def version_of(package: str) -> str:
 
 
 def _completed(
-    strategy: str, own: dict[str, Any], budget: float, memory_per_class: int, model: nn.Module, stream: Stream
+    strategy: str, own: dict[str, Any], budget: float, config: Config, model: nn.Module, stream: Stream
 ) -> dict[str, Any]:
     """The method's keywords, with those that follow from the budget and the stream."""
     accepted, sample_bytes = keywords_of(strategy), stream.input_format.sample_bytes
     known = {"sample_bytes": sample_bytes, "n_experiences": len(stream.episodes)}
+    if is_online := config.stream.online_batch is not None:
+        known["reservoir"] = True
     keywords = {key: value for key, value in known.items() if key in accepted} | own
     if keywords.get("last_episode") == "final":
-        keywords["last_episode"] = len(stream.episodes)
+        keywords["last_episode"] = None if is_online else stream.count_tests(len(stream.episodes))
     if keywords.get("views") == "colour":
         if not stream.input_format.is_image or stream.input_format.shape[0] != 3:
             raise ValueError(
                 "views: colour needs RGB images with 8-bit pixels; leave it out to use crops alone."
             )
         keywords["views"] = pixel_statistics(stream.input_format, stream.scaling)
-    return keywords | memory_keywords(strategy, own, budget, memory_per_class, model, stream)
+    return keywords | memory_keywords(strategy, own, budget, config.memory_per_class, model, stream)
+
+
+def _check_fit(run: Run, strategy: SupervisedTemplate) -> None:
+    """Refuse a method that would fail or mislead in the middle of this stream."""
+    is_online = run.scenario.online_batch and run.strategy not in _NEVER_ONLINE
+    if run.scenario.repeats_classes and not getattr(strategy, "allows_returning_classes", True):
+        raise ValueError("it cannot learn a class twice, as this stream asks. Leave it out with --methods.")
+    if is_online and getattr(strategy, "needs_whole_episodes", False):
+        raise ValueError(
+            "it must know where episodes end, which online batches hide. Leave it out with --methods."
+        )
+    if is_online and run.training.scheduler:
+        raise ValueError("a scheduler would start anew with each online batch; remove it.")
 
 
 def _load(settings: DataSettings, seed: int, device: str) -> Source:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer
 
 from avalanche_nice.data.settings import DataSettings
+from avalanche_nice.experiments.scenarios import Scenario
 from avalanche_nice.models.recipe import ModelRecipe
 from avalanche_nice.training.precision import Precision
 from avalanche_nice.training.settings import Named, SeveralNamed, as_section
@@ -67,6 +68,7 @@ class Range(BaseModel):
 class Config(Training):
     name: str | None = None
     data: DataSettings
+    stream: Annotated[Scenario, BeforeValidator(as_section)] = Scenario()
     model: Annotated[ModelRecipe, BeforeValidator(as_section)] = ModelRecipe()
     methods: Annotated[list[str], *_several] = ["nice", "er", "naive"]
     seeds: Annotated[list[Seed], *_several] = [0]
@@ -85,7 +87,7 @@ def validated(kind: type[Model], values: Any, where: str) -> Model:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"])
         if first["type"] == "extra_forbidden":
-            known = (DataSettings if key.startswith("data.") else kind).model_fields
+            known = {"data": DataSettings, "stream": Scenario}.get(key.rpartition(".")[0], kind).model_fields
             problem = f"unknown key {key!r}; {suggestion(str(first['loc'][-1]), list(known))}"
         elif first["type"] == "missing":
             problem = f"{key} is missing" + ("; set it, or give --dataset" if key.startswith("data") else "")

@@ -35,7 +35,9 @@ def _unlike_rows(finished: list[Record]) -> Iterator[str]:
         alike = [record for record in replaying if record["budget"] == budget]
         if sizes := _disagreement(alike, lambda record: f"{record['keywords']['mem_size']} inputs"):
             yield f"the rows at {budget_name(budget)} have different memories: {sizes}."
-    starved = [each for each in replaying if each["keywords"]["mem_size"] < sum(map(len, each["episodes"]))]
+    starved = [
+        each for each in replaying if each["keywords"]["mem_size"] < len(set().union(*each["episodes"]))
+    ]
     if starved:
         rows = ", ".join(sorted(set(map(row_name, starved))))
         yield f"{rows} can store fewer inputs than there are classes; a larger budget gives replay more."

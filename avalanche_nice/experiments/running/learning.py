@@ -17,7 +17,7 @@ from tqdm import tqdm
 from avalanche_nice.experiments.config.methods import STRATEGIES
 from avalanche_nice.experiments.config.plan import Run, version_of
 from avalanche_nice.experiments.running.saved import SavedRun
-from avalanche_nice.experiments.running.scoring import EpochBar, Scoreboard, Tracer
+from avalanche_nice.experiments.running.scoring import DomainScores, EpochBar, Scoreboard, Tracer
 from avalanche_nice.experiments.stream import Stream
 from avalanche_nice.neurons.operations import overruns_onednn
 from avalanche_nice.serving.model import Description
@@ -55,13 +55,13 @@ def perform(
     """Do the run, from `checkpoint` if that exists, and return its result."""
     stream, is_joint = run.stream(device), run.strategy == "joint"
     benchmark = stream.benchmark()
-    episodes = (stream.benchmark(joint=True) if is_joint else benchmark).train_stream
+    episodes, domains = stream.lessons(is_joint), DomainScores()
     scoreboard = Scoreboard()
     score_first_episode = partial(scoreboard.evaluate, experiences=benchmark.test_stream[0])
     tracers = [Tracer(run.trace, score_first_episode)] if run.trace else []
-    total, disable = len(episodes) * run.training.epochs, None if show_progress else True
+    total, disable = sum(map(len, episodes)) * run.training.epochs, None if show_progress else True
     with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
-        strategy = start(run, stream, device, (scoreboard, EpochBar(bar), *tracers))
+        strategy = start(run, stream, device, (scoreboard, domains, EpochBar(bar), *tracers))
         about = Description([*stream.class_names], stream.input_format, stream.scaling, run.data)
         saved = SavedRun(about, run, strategy)
         # Avalanche's own strategies and plugins cannot save their memories.
@@ -71,18 +71,22 @@ def perform(
             history = load_checkpoint(strategy, checkpoint)["history"]
         if checkpoint:
             check_writable(checkpoint.parent, sum(each.nbytes for each in strategy.model.parameters()))
-        bar.update(len(history) * run.training.epochs)
+        bar.update(sum(map(len, episodes[: len(history)])) * run.training.epochs)
         for index in range(len(history), len(episodes)):
             seen = stream.episodes if is_joint else stream.episodes[: index + 1]
             scores: Scores = {
                 "train_seconds": _seconds(device, strategy.train, episodes[index]),
                 "eval_seconds": _seconds(
-                    device, scoreboard.evaluate, strategy, benchmark.test_stream[: len(seen)]
+                    device,
+                    scoreboard.evaluate,
+                    strategy,
+                    benchmark.test_stream[: stream.count_tests(len(seen))],
                 ),
             }
+            row = domains.row() if run.scenario.has_domains else [*map(scoreboard.accuracy, seen)]
             if tracers:
                 scores["trace"] = tracers[0].points
-            history.append(scores | _scores(strategy, scoreboard, seen, history))
+            history.append(scores | _scores(run, strategy, scoreboard, row, history))
             if checkpoint:
                 saved.save(checkpoint, history=history)
             on_episode(history)
@@ -101,9 +105,10 @@ def perform(
 
 
 def _scores(
-    strategy: SupervisedTemplate, scoreboard: Scoreboard, seen: list[list[int]], earlier: list[Scores]
+    run: Run, strategy: SupervisedTemplate, scoreboard: Scoreboard, row: list[float], earlier: list[Scores]
 ) -> Scores:
-    row = [scoreboard.accuracy(classes) for classes in seen]
+    # Avalanche's plugins do not tell what they keep.
+    has_size = hasattr(strategy, "memory_bytes") and not run.training.plugins
     matrix = [*(scores["accuracy_by_episode"] for scores in earlier), row]
     published = strategy.evaluator.get_last_metrics()
     strategy.evaluator.reset_last_metrics()
@@ -111,7 +116,7 @@ def _scores(
         "accuracy": scoreboard.accuracy(),
         "accuracy_by_episode": row,
         "forgetting": average_forgetting(matrix),
-        "memory_bytes": int(strategy.memory_bytes) if hasattr(strategy, "memory_bytes") else None,
+        "memory_bytes": int(strategy.memory_bytes) if has_size else None,
         "published": {name: value for name, value in published.items() if type(value) in (int, float)},
     }
 

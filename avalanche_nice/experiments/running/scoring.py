@@ -63,6 +63,22 @@ class Tracer(SupervisedPlugin):
         self.points.append((strategy.clock.train_exp_epochs + 1, self.updates, self.measure(strategy)))
 
 
+class DomainScores(SupervisedPlugin):
+    """The accuracy on each experience of an evaluation, for streams whose episodes share their classes."""
+
+    def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._hits: list[list[bool]] = []
+
+    def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._hits.append([])
+
+    def after_eval_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._hits[-1] += (strategy.mb_output.argmax(1) == strategy.mb_y).tolist()
+
+    def row(self) -> list[float]:
+        return [100 * sum(hits) / len(hits) for hits in self._hits]
+
+
 class EpochBar(SupervisedPlugin):
     def __init__(self, bar: tqdm) -> None:
         super().__init__()

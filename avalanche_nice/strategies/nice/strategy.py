@@ -121,6 +121,10 @@ class NICE(Strategy):
     def episode_classes(self) -> list[list[int]]:
         return self.learner.classes.labels
 
+    @property
+    def allows_returning_classes(self) -> bool:  # type: ignore[override]
+        return not self.context.detector.is_papers_kind
+
     def scores(self, x: Tensor) -> Tensor:
         return self.learner.scores(x)
 

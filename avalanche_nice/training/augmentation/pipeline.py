@@ -22,8 +22,8 @@ class Augmentation:
 
     def __init__(self, steps: Any, mean: Sequence[float] = (0,), std: Sequence[float] = (1,)) -> None:
         self.steps = list(steps) if isinstance(steps, list | tuple) else [steps]
-        self._statistics = [torch.as_tensor(each).float().view(-1, 1, 1) for each in (mean, std)]
-        self._is_normalised = bool(self._statistics[0].any() or (self._statistics[1] != 1).any())
+        self.mean, self.std = (torch.as_tensor(each).float().view(-1, 1, 1) for each in (mean, std))
+        self._is_normalised = bool(self.mean.any() or (self.std != 1).any())
         self._built: dict[tuple[int, ...], list[Any]] = {}
         for step in self.steps:
             _transform(step, _ANY_SIZE)
@@ -33,10 +33,10 @@ class Augmentation:
             raise ValueError("augment needs each input as one tensor, not a dict.")
         if not self._is_normalised:
             return self._apply(x)
-        if x.ndim != 4 or any(len(each) not in (1, x.shape[1]) for each in self._statistics):
+        if x.ndim != 4 or any(len(each) not in (1, x.shape[1]) for each in (self.mean, self.std)):
             raise ValueError(f"augment: mean and std do not fit inputs of shape {tuple(x.shape[1:])}.")
-        mean, std = self._statistics = [each.to(x) for each in self._statistics]
-        return (self._apply((x * std).add_(mean)) - mean).div_(std)
+        self.mean, self.std = self.mean.to(x), self.std.to(x)
+        return (self._apply((x * self.std).add_(self.mean)) - self.mean).div_(self.std)
 
     def batch(self, columns: Sequence[Tensor]) -> list[Tensor]:
         """The inputs augmented, and the labels and further columns as they are."""

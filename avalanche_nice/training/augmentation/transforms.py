@@ -12,6 +12,7 @@ from avalanche_nice.training.augmentation.batched import Step, batched
 
 SHORT_NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     "crop": ("RandomCrop", {}),
+    "resized-crop": ("RandomResizedCrop", {"scale": (0.5, 1.0)}),
     "flip": ("RandomHorizontalFlip", {}),
     "vertical-flip": ("RandomVerticalFlip", {}),
     "colour": ("ColorJitter", {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4}),
@@ -58,13 +59,19 @@ def steps_for(transform: Any, x: Tensor) -> Iterator[Step]:
             f"augment: {name} needs images of shape (channels, height, width), and the model's inputs have "
             f"shape {tuple(x.shape[1:])}. Remove augment, or in Python pass a function on a batch."
         )
-    elif x.is_floating_point() and not any(word in name for word in _ANY_SCALE) and not _are_pixels(x):
+    elif x.is_floating_point() and _needs_pixels(transform) and not _are_pixels(x):
         raise ValueError(
             f"augment: {name} needs pixels from 0 to 1, and these run from {x.min():.3g} to {x.max():.3g}. "
             "Use 8-bit images, or in Python pass Augmentation(steps, mean=..., std=...)."
         )
     else:
         yield batched(transform)
+
+
+def _needs_pixels(transform: Any) -> bool:
+    if hasattr(transform, "transforms"):
+        return any(map(_needs_pixels, transform.transforms))
+    return not any(word in type(transform).__name__ for word in _ANY_SCALE)
 
 
 def _are_pixels(x: Tensor) -> bool:
