@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from timings.common import Options
 
-SECTIONS = ("nice", "backbones", "memory", "interfaces", "sleep", "replay", "commands")
+SECTIONS = ("nice", "augment", "backbones", "memory", "interfaces", "sleep", "replay", "commands")
 
 
 def main() -> None:

@@ -69,9 +69,13 @@ def train_dense(model: nn.Module, x: Tensor, y: Tensor, epochs: int, lr: float) 
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
     for _ in range(epochs):
         for rows in torch.randperm(len(x), device=x.device).split(BATCH):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
-            optimizer.step()
+            train_step(model, optimizer, x[rows], y[rows])
+
+
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
 
 
 def stream_of(x: Tensor, y: Tensor, episodes: int = EPISODES) -> Any:
