@@ -91,9 +91,11 @@ def config_of(arguments: Namespace, defaults: dict[str, Any] | None = None) -> "
     if arguments.dataset:
         data |= {"source": str(Path(arguments.dataset).expanduser().absolute()), "test": None, "options": {}}
         given["name"] = None
-    return load_config(
+    config = load_config(
         arguments.config, arguments.set, (defaults or {}) | given | ({"data": data} if data else {})
     )
+    cache = config.data.cache or str(out_of(arguments).absolute() / "vectors")
+    return config.model_copy(update={"data": config.data.model_copy(update={"cache": cache})})
 
 
 def execution_of(arguments: Namespace) -> "Execution":

@@ -60,6 +60,8 @@ class Examples:
     notes: tuple[str, ...] = ()
     # Of what went into a backbone, whose last bits vary with the device and the threads.
     raw_digest: str = ""
+    # For inputs of which only some have gone through a backbone.
+    raw_fingerprints: np.ndarray | None = None
 
     @cached_property
     def extremes(self) -> np.ndarray:
@@ -69,6 +71,8 @@ class Examples:
     @cached_property
     def fingerprints(self) -> np.ndarray:
         """One number a row, which is equal for equal inputs within one process."""
+        if self.raw_fingerprints is not None:
+            return self.raw_fingerprints
         # Adding zero turns -0.0 into 0.0.
         chunks = (chunk + chunk.dtype.type(0) for chunk in chunks_of(self.inputs))
         return np.array([hash(row.tobytes()) for chunk in chunks for row in chunk])

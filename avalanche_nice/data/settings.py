@@ -66,6 +66,8 @@ class DataSettings(BaseModel):
     check_range: bool = Field(default=True, exclude=True)
     # Where the backbone computes. The commands set it from --device.
     device: str = Field(default="cpu", exclude=True)
+    # The folder that keeps a backbone's vectors for other processes and later commands.
+    cache: str | None = Field(default=None, exclude=True)
 
     @property
     def has_backbone(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from avalanche_nice.data.arrays import read_npy, read_npz
-from avalanche_nice.data.embedding import backbone_for, embed_images
+from avalanche_nice.data.embedding import backbone_for, embed_arrays, embed_images
 from avalanche_nice.data.examples import Conventions, Examples, Source
 from avalanche_nice.data.folders import Listing, image_files, list_folder
 from avalanche_nice.data.formats import InputFormat
@@ -92,7 +92,7 @@ def read_pictures(images: Any, blank: Examples, settings: DataSettings, like: In
     if like:
         blank = replace(blank, conventions=Conventions(white=like.conventions.white))
     if backbone := backbone_for("images", settings, like.conventions if like else None):
-        return embed_images(images, blank, backbone, settings.device)
+        return embed_images(images, blank, backbone, settings)
     shape = like.image_shape(Path(blank.name)) if like else common_form(images, settings.image_size)[0]
     return replace(blank, inputs=read_images(images, shape, settings.memory_limit, blank.conventions.white))
 
@@ -115,10 +115,7 @@ def _embedded(source: Source, settings: DataSettings, like: InputFormat | None) 
         backbone := backbone_for("images", settings, like.conventions if like else None)
     ):
         return source
-    train, *others = (
-        embed_images(np.moveaxis(part.inputs, 1, 3), part, backbone, settings.device) for part in source.parts
-    )
-    return replace(source, train=train, test=others[0] if others else None)
+    return embed_arrays(source, backbone, settings)
 
 
 def _read_standard(settings: DataSettings, seed: int) -> Source:
@@ -174,7 +171,7 @@ def _read_folder(
             notes=tuple(notes),
         )
         if backbone:
-            return embed_images(listing.files, blank, backbone, settings.device)
+            return embed_images(listing.files, blank, backbone, settings)
         return replace(blank, inputs=read_images(listing.files, shape, settings.memory_limit, white))
 
     first_part, *others = map(read, listings)

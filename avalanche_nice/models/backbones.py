@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -40,14 +40,15 @@ _folders: dict[str, Path] = {}
 
 @dataclass(frozen=True)
 class Backbone:
-    """`revision` is the hub's commit, or the digest of a folder's files."""
+    """`revision` is the hub's commit, or the digest of a folder's files. `size` replaces its own images'."""
 
     name: str
     revision: str
     reads: Medium
+    size: tuple[int, int] | None = None
 
     @classmethod
-    def find(cls, name: str, reads: Medium) -> "Backbone":
+    def find(cls, name: str, reads: Medium, size: tuple[int, int] | None = None) -> "Backbone":
         """The present revision of a hub name, of a folder, or of the default for "auto"."""
         name = DEFAULTS[reads] if name == "auto" else name
         given = Path(name).expanduser()
@@ -62,7 +63,7 @@ class Backbone:
             revision = folder.name
         if (own := _medium_of(folder)) != reads:
             raise ValueError(f"The backbone {name} reads {own}, and this data needs one for {reads}.")
-        return cls(name, revision, reads)
+        return cls(name, revision, reads, size)
 
     @property
     def is_local(self) -> bool:
@@ -139,6 +140,16 @@ class ImageEncoder(nn.Module):
             return result
         return result.pooler_output.flatten(1) if self.has_pooler else result.last_hidden_state[:, 0]
 
+    def change_size(self, height: int, width: int) -> None:
+        try:
+            self(torch.zeros(1, 3, height, width))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"The backbone cannot read images of {height} x {width}. Leave out data.image_size, for its "
+                f"own {self.resize.height} x {self.resize.width}."
+            ) from error
+        self.resize = replace(self.resize, height=height, width=width)
+
     def _load_timm(self, folder: Path) -> tuple[Resize, Any, Any]:
         import timm
 
@@ -212,7 +223,10 @@ def _encoder(backbone: Backbone, device: str) -> nn.Module:
             encoder = (ImageEncoder if backbone.reads == "images" else TextEncoder)(folder)
     except (ImportError, OSError, KeyError, RuntimeError, ValueError) as error:
         raise _unavailable(backbone.name, error) from error
-    return encoder.to(device).eval().requires_grad_(False)
+    encoder.eval().requires_grad_(False)
+    if isinstance(encoder, ImageEncoder) and backbone.size:
+        encoder.change_size(*backbone.size)
+    return encoder.to(device)
 
 
 def _on_hub(name: str) -> str:

@@ -111,7 +111,7 @@ def _read(
             found = _categories(cells).to_numpy(object)[:, None]
             return np.where(found == "", np.nan, found == np.array(own, dtype=object)).astype(np.float32)
         assert backbone is not None
-        return embed_texts(_texts(cells).tolist(), backbone, settings.device)
+        return embed_texts(_texts(cells).tolist(), backbone, settings.device, settings.cache)
 
     def rows() -> Iterator[np.ndarray]:
         for chunk in chunks():

@@ -131,7 +131,7 @@ def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]
         return values
     paths = {
         key: str((folder / Path(data[key]).expanduser()).resolve())
-        for key in ("source", "test", "root")
+        for key in ("source", "test", "root", "cache")
         if isinstance(data.get(key), str) and not (key == "source" and data[key] in READERS)
     }
     if isinstance(name := data.get("backbone"), str) and (own := folder / Path(name).expanduser()).is_dir():
