@@ -31,13 +31,15 @@ def backbone_for(medium: Medium, settings: DataSettings, earlier: Conventions | 
         size = settings.image_size if medium == "images" else None
         size = (size, size) if isinstance(size, int) else size
         if settings.has_backbone and size and size[0] * size[1] > LARGEST_SIDE**2:
-            raise ValueError(f"data.image_size={settings.image_size} is too large; use at most {LARGEST_SIDE}.")
+            raise ValueError(
+                f"data.image_size={settings.image_size} is too large; use at most {LARGEST_SIDE}."
+            )
         return Backbone.find(str(settings.backbone), medium, size) if settings.has_backbone else None
     return earlier.backbone if earlier.backbone and earlier.backbone.reads == medium else None
 
 
 def embed_arrays(source: Source, backbone: Backbone, settings: DataSettings) -> Source:
-    """Pixels as vectors. Rows that a limit such as `train_per_class` leaves unused are NaN, and cost no time."""
+    """Pixels as vectors. Rows that a limit such as `train_per_class` leaves unused are skipped, and NaN."""
     used = [np.arange(len(part.inputs)) for part in source.parts]
     if (settings.train_per_class or settings.test_per_class) and settings.test is None:
         # Without this limit, the rows do not depend on the seed.
@@ -99,7 +101,9 @@ def embed_images(images: Any, like: Examples, backbone: Backbone, settings: Data
     )
 
 
-def embed_texts(texts: Sequence[str], backbone: Backbone, device: str, cache: str | None = None) -> np.ndarray:
+def embed_texts(
+    texts: Sequence[str], backbone: Backbone, device: str, cache: str | None = None
+) -> np.ndarray:
     """One row for each text, and NaN for an empty one."""
     encoder = backbone.encoder(device)
     keys = {text: hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in set(texts) - {""}}
@@ -118,7 +122,7 @@ def embed_texts(texts: Sequence[str], backbone: Backbone, device: str, cache: st
 
 @contextmanager
 def _known_vectors(backbone: Backbone, cache: str | None) -> Iterator[dict[bytes, np.ndarray]]:
-    """Vectors by the digest of their input. What the block adds goes into the cache, even if it is stopped."""
+    """Vectors by the digest of their input. What the block adds goes into the cache, even if it fails."""
     vectors: dict[bytes, np.ndarray] = {}
     if cache is None:
         yield vectors

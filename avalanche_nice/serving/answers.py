@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from avalanche_nice.data.examples import Examples, in_natural_order
+from avalanche_nice.serving.confusions import Confusions
 from avalanche_nice.serving.model import Model
 
 
@@ -23,20 +24,12 @@ def predictions(model: Model, examples: Examples, top: int = 1) -> pd.DataFrame:
 
 def by_class(model: Model, answers: pd.DataFrame, truth: np.ndarray) -> pd.DataFrame:
     """Each class's samples, and shares in percent. A class that the model lacks has no accuracy."""
-    is_right = answers["label"] == truth
-    table = pd.DataFrame(
-        {
-            "samples": is_right.groupby(truth).size(),
-            "accuracy": 100 * is_right.groupby(truth).mean().reindex(model.class_names),
-            "precision": 100 * is_right.groupby(answers["label"]).mean(),
-            "known": 100 * answers["known"].astype(float).groupby(truth).mean(),
-        }
-    )
+    table = Confusions.of(truth, answers["label"]).by_class()
+    table["accuracy"] = table["accuracy"].where(table.index.isin(model.class_names))
+    table["known"] = 100 * answers["known"].astype(float).groupby(truth).mean()
     return table.loc[in_natural_order(set(truth))].rename_axis("class")
 
 
 def confusions(answers: pd.DataFrame, truth: np.ndarray) -> pd.DataFrame:
     """The wrong answers, commonest first."""
-    pairs = pd.DataFrame({"class": truth, "taken for": answers["label"]})[answers["label"] != truth]
-    counts = pairs.groupby(["class", "taken for"]).size().sort_values(ascending=False, kind="stable")
-    return counts.rename("samples").reset_index()
+    return Confusions.of(truth, answers["label"]).mistakes()

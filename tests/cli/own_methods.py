@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import torch
@@ -45,6 +46,14 @@ class WatchedNICE(Watched, NICE):
 
 class WatchedFDR(Watched, FDR):
     pass
+
+
+class Warns(WatchedFDR):
+    def train(self, experiences):
+        if not self.episode_classes:
+            warnings.warn("<b>bold</b> $x^$", stacklevel=1)
+            warnings.warn("soon gone", FutureWarning, stacklevel=1)
+        return super().train(experiences)
 
 
 class Raises(Naive):

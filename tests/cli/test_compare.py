@@ -45,6 +45,8 @@ def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
     (a,), (b, c), (d, e, f) = result["accuracy_matrix"]
     assert table.loc["naive", "accuracy"] == pytest.approx((d + e + f) / 3, abs=1e-3)
     assert table.loc["naive", "forgetting"] == pytest.approx((max(a, b) - d + c - e) / 2, abs=1e-3)
+    average = (a + (b + c) / 2 + (d + e + f) / 3) / 3
+    assert table.loc["naive", "average_accuracy"] == pytest.approx(average, abs=1e-3)
     assert result["episodes"] == [NAMES[:2], NAMES[2:4], NAMES[4:]]
 
     log = EventAccumulator(f"out/tensorboard/{table.loc['nice', 'run']}").Reload()
@@ -57,6 +59,13 @@ def test_a_comparison_writes_results_tables_a_page_and_tensorboard(capsys):
     ):
         assert [event.step for event in log.Scalars(tag)] == [1, 2, 3]
     assert "_hparams_/session_start_info" in log.PluginTagToContent("hparams")
+    for method in methods:
+        log = EventAccumulator(f"out/tensorboard/{table.loc[method, 'run']}").Reload()
+        loss, accuracy, rate = (
+            log.Scalars(f"Training/{name}") for name in ("loss", "accuracy", "learning_rate")
+        )
+        assert len(loss) == len(accuracy) == len(rate) >= 3, method
+        assert accuracy[-1].value > 60 and 0 < rate[0].value <= 0.02 + 1e-8, method
 
     page = Path("out/report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
@@ -146,12 +155,19 @@ def test_an_outside_strategy_that_diverges_gets_no_result(capsys):
     assert results("out").empty
 
 
-def test_a_results_folder_of_release_0_1_still_opens():
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1" / "results", "out")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_results_folder_still_opens(version):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / f"format-{version}" / "results", "out")
     kept = results("out")
     Path("out/results.csv").unlink()
     assert run("report out") == 0
-    pd.testing.assert_frame_equal(results("out"), kept)
+    pd.testing.assert_frame_equal(results("out")[kept.columns], kept)
+    for row in results("out").itertuples():
+        matrix = json.loads(Path("out/runs", row.run, "result.json").read_text())["accuracy_matrix"]
+        # The last of the five episodes of digits has one test sample less.
+        means = [np.average(each, weights=[72, 72, 72, 72, 71][: len(each)]) for each in matrix]
+        assert row.average_accuracy == pytest.approx(np.mean(means), abs=1e-3)
+    assert ("Worst mistakes" in Path("out/report.html").read_text()) == (version > 1)
 
 
 def test_odd_names_stay_text():

@@ -40,7 +40,7 @@ def test_a_mean_that_lacks_a_seed_says_so(capsys):
     run("compare small.yaml --out out --methods own_methods:FailsOnSeedOne --seeds 0 1 2 --set epochs=1")
     (note,) = notes(capsys)
     assert "no result for 1 of 3 seed(s)" in note
-    assert Path("out/tables.tex").read_text().count("(2 of 3 seeds)") == 2
+    assert Path("out/tables.tex").read_text().count("(2 of 3 seeds)") == 3
 
 
 def test_runs_of_an_older_release_are_never_hidden_or_mixed_in_silence(capsys):

@@ -20,6 +20,16 @@ def caveats(shown: list[Record], stored: list[Record]) -> Iterator[str]:
             yield f"{dataset}: {note}"
 
 
+def run_warnings(records: list[Record]) -> dict[str, str]:
+    """Each warning that was raised in these runs, and the runs that raised it."""
+    seeds: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for record in records:
+        for scores in record["history"]:
+            for message in scores.get("warnings", ()):
+                seeds[message][row_name(record)].add(record["seed"])
+    return {message: _listed(rows) for message, rows in seeds.items()}
+
+
 def model_of(record: Record) -> str:
     recipe = dict(record["model"])
     return f"{recipe.pop('name')}({', '.join(f'{key}={recipe[key]}' for key in sorted(recipe))})"
@@ -65,8 +75,11 @@ def _hidden_runs(shown: list[Record], ever_finished: list[Record]) -> Iterator[s
             cause = "used other settings or code. Repeat their command to bring them back"
         seeds_by_cause[cause][row_name(record)].add(record["seed"])
     for cause, rows in sorted(seeds_by_cause.items()):
-        listed = "; ".join(f"{row}, seed {' '.join(map(str, sorted(rows[row])))}" for row in sorted(rows))
-        yield f"{sum(map(len, rows.values()))} earlier run(s) are not shown ({listed}): they {cause}."
+        yield f"{sum(map(len, rows.values()))} earlier run(s) are not shown ({_listed(rows)}): they {cause}."
+
+
+def _listed(seeds: dict[str, set[int]]) -> str:
+    return "; ".join(f"{row}, seed {' '.join(map(str, sorted(seeds[row])))}" for row in sorted(seeds))
 
 
 def _version_of(record: Record) -> str:

@@ -1,6 +1,8 @@
 """The report's pictures, each from the finished runs of one data set."""
 
 import io
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +11,11 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from avalanche_nice.experiments.reporting.classes import shortened
 from avalanche_nice.experiments.running.folder import Record, results_table
 from avalanche_nice.experiments.terminal import printable
 
@@ -37,8 +41,10 @@ _COLOURS = {
     },
     **{"tamil": "#9467bd", "er": "#8c564b", "der": "#e377c2", "gdumb": "#bcbd22", "agem": "#0b5d4e"},
     **{"icarl": "#1b1b8f", "naive": "#8f8f8f", "joint": "#000000"},
+    **{"ncm": "#c49a00", "slda": "#3fa7e0", "fecam": "#1a9e77", "ranpac": "#5b2a86"},
 }
 _MARKERS = "osD^v<>pXhP*d"
+_MOST_CLASS_LABELS = 100
 
 
 @contextmanager
@@ -48,7 +54,9 @@ def drawing(width: float = 6.4, height: float = 3.6) -> Iterator[Figure]:
 
 
 def as_png(figure: Figure) -> bytes:
-    with matplotlib.rc_context(STYLE), io.BytesIO() as picture:
+    with matplotlib.rc_context(STYLE), io.BytesIO() as picture, warnings.catch_warnings():
+        # A letter that the font lacks is drawn as a box, and the page's tables have the name in full.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(picture, format="png")
         return picture.getvalue()
 
@@ -121,6 +129,24 @@ def accuracy_against(records: list[Record], cost: str) -> Figure:
             EngFormatter(sep="") if cost == "memory_bytes" else "{x:g}",
         )
         add_legend(figure, handles)
+    return figure
+
+
+def confusion_matrix(counts: pd.DataFrame) -> Figure:
+    """Each row's shares. Of very many classes, only some are named."""
+    step = math.ceil(len(counts.columns) / _MOST_CLASS_LABELS)
+    side = 2.5 + 0.085 * len(counts.columns) / step
+    with drawing(side + 0.8, side) as figure:
+        axes, shares = figure.subplots(), 100 * counts.div(counts.sum(axis=1), axis=0)
+        # On a linear scale, the mistakes would be too pale to see.
+        image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100), interpolation="nearest")
+        for axis, names, turn in ((axes.xaxis, counts.columns, 90), (axes.yaxis, counts.index, 0)):
+            labels = list(map(shortened, names[::step]))
+            axis.set_ticks(range(0, len(names), step), labels, fontsize=6, rotation=turn)
+        axes.set(xlabel="Taken for", ylabel="Class")
+        axes.tick_params(length=1.5, pad=1)
+        axes.grid(False)
+        figure.colorbar(image, label="Share of the class (%)", shrink=0.4, ticks=[0, 5, 20, 50, 100])
     return figure
 
 

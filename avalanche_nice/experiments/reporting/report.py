@@ -10,14 +10,21 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from avalanche_nice.experiments.reporting import figures, tables
-from avalanche_nice.experiments.reporting.caveats import caveats, model_of
+from avalanche_nice.experiments.reporting import classes, figures, tables
+from avalanche_nice.experiments.reporting.caveats import caveats, model_of, run_warnings
 from avalanche_nice.experiments.running import folder
 from avalanche_nice.experiments.running.folder import Record
 from avalanche_nice.experiments.terminal import printable
+from avalanche_nice.serving.confusions import Confusions
 from avalanche_nice.training.files import write_file
 
-_TITLES = {"accuracy": "Final accuracy (%)", "forgetting": "Average forgetting (%)"}
+_TITLES = {
+    "accuracy": "Final accuracy (%)",
+    "average_accuracy": "Average incremental accuracy (%)",
+    "forgetting": "Average forgetting (%)",
+}
+_FIGURE_NAME = r"\d+_(episodes|memory|time|neurons|confusions_\d+)"
+_COLUMNS_NOTE = " Accuracy is that after the last episode, and average the mean of that after each episode."
 _NOTE = "Mean ± sample standard deviation over seeds."
 _PAPER_NOTE = " The paper's figures are from the NICE supplement's Tables 4 and 5, under its full protocol."
 _PAGE = """<!doctype html>
@@ -25,12 +32,26 @@ _PAGE = """<!doctype html>
 <link rel="icon" href="data:,"><title>Continual learning comparison</title><style>
 body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }}
 h2 {{ border-bottom: 1px solid #ccc; margin-top: 2.5rem; overflow-wrap: anywhere }}
-.table {{ overflow-x: auto }}
-table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 1rem 0 }}
+h3 {{ margin: 1.8rem 0 .4rem }}
+p, li, summary {{ overflow-wrap: anywhere }}
+.table {{ overflow: auto; max-width: 100% }}
+table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .4rem 0 }}
 th, td {{ padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e5e5e5; white-space: nowrap }}
-th:first-child, td:first-child, details th, details td {{ text-align: left }}
-details td:last-child {{ white-space: normal }}
-figure {{ display: inline-block; margin: .8rem .8rem .8rem 0; vertical-align: top }}
+th:first-child, td:first-child, .text th, .text td, .mistakes :is(th, td):nth-child(2) {{ text-align: left }}
+.text td:last-child {{ white-space: normal }}
+.classes td:first-child, .mistakes td {{ white-space: normal; max-width: 18rem; overflow-wrap: break-word }}
+.classes .table {{ display: inline-block; max-height: 26rem }}
+.classes th {{ position: sticky; top: 0; background: #fff }}
+.matrix {{ font-size: 13px }}
+.matrix :is(th, td) {{ padding: .2rem .4rem; border: 0; font-weight: 400; text-align: right }}
+.matrix tbody td {{ min-width: 1.5rem; border: 1px solid #eee; text-align: center }}
+.matrix thead th {{ vertical-align: bottom; text-align: center }}
+.matrix thead span {{ writing-mode: vertical-rl; rotate: 180deg }}
+.warnings {{ background: #fff8e1; border-left: 4px solid #e0a800; padding: .5rem 1rem .5rem 2rem;
+  max-height: 16rem; overflow-y: auto }}
+details {{ margin: .4rem 0 }}
+summary {{ cursor: pointer }}
+figure {{ display: inline-block; margin: .8rem 1.6rem .8rem 0; vertical-align: top; max-width: 100% }}
 figcaption {{ font-weight: 600 }}
 img {{ max-width: 100%; height: auto }}
 </style></head><body><h1>Continual learning comparison</h1>
@@ -44,42 +65,81 @@ def write_report(out: Path) -> str:
     with folder.updating(out) as stored:
         records = folder.current(stored)
         finished = [record for record in records if "history" in record]
-        has_paper = any(record["paper"] for record in finished)
-        note = _NOTE + _PAPER_NOTE * has_paper
+        note = _NOTE + _PAPER_NOTE * any(record["paper"] for record in finished)
         cautions = [printable(f"Note: {each}") for each in caveats(records, stored)]
-        page = [*(f"<p>{html.escape(each)}</p>" for each in (note, *cautions)), *_unfinished(records)]
-        text = []
-        for stale in out.glob("figures/*.png"):
-            if re.fullmatch(r"\d+_(episodes|memory|time|neurons)", stale.stem):
-                stale.unlink()
-        for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
-            own = list(group)
-            overview = tables.overview(own)
-            text.append(f"{printable(dataset)}\n{tables.as_text(overview)}")
-            page += [f"<h2>{html.escape(dataset)}</h2>", tables.as_html(overview)]
-            for name, caption, figure in _figures(own):
-                page.append(_embedded(figure, caption, out / "figures" / f"{number}_{name}.png"))
-            page.append(f"<details><summary>Settings</summary>{tables.as_html(_settings(own))}</details>")
+        page = [f"<p>{html.escape(each)}</p>" for each in (note + _COLUMNS_NOTE, *cautions)]
+        page += _unfinished(records)
         markdown = [note, *map(tables.markdown_text, cautions)]
         latex = [f"% {each}" for each in (note.replace("±", "+-"), *cautions)]
         for measure, title in _TITLES.items() if finished else ():
             table = tables.measure_table(records, measure)
             markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
             latex.append(f"% {title}\n{tables.as_latex(table)}")
-            page += [f"<h2>{title}</h2>", tables.as_html(table)] if len(text) > 1 or has_paper else []
+        for stale in out.glob("figures/*.png"):
+            if re.fullmatch(_FIGURE_NAME, stale.stem):
+                stale.unlink()
+        text = []
+        for number, (dataset, group) in enumerate(groupby(finished, lambda record: record["dataset"]), 1):
+            own = list(group)
+            overview, confusions = tables.overview(own), classes.confusions_by_row(own)
+            text.append(f"{printable(dataset)}\n{tables.as_text(overview)}")
+            page += [f"<h2>{html.escape(dataset)}</h2>", tables.as_html(overview), *_warnings(own)]
+            for name, caption, figure in _figures(own):
+                page.append(_embedded(figure, caption, out / "figures" / f"{number}_{name}.png"))
+            if confusions:
+                table = tables.rounded(classes.accuracy_by_class(confusions))
+                title = tables.markdown_text(printable(f"{dataset}: accuracy by class (%)"))
+                markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
+                page += [
+                    "<h3>Accuracy by class (%)</h3>",
+                    f"<div class=classes>{tables.as_html(table)}</div>",
+                ]
+                page += _mistakes(confusions, out / "figures", number)
+            page += ["<h3>Settings</h3>", f"<div class=text>{tables.as_html(_settings(own))}</div>"]
         write_file(out / "tables.md", "\n\n".join(markdown) + "\n")
         write_file(out / "tables.tex", "\n\n".join(latex) + "\n")
         write_file(out / "report.html", _PAGE.format("\n".join(page)))
     return "\n\n".join([*text, *cautions])
 
 
+def _warnings(records: list[Record]) -> list[str]:
+    items = [
+        f"<li><b>{html.escape(printable(runs))}:</b> {html.escape(printable(message))}</li>"
+        for message, runs in run_warnings(records).items()
+    ]
+    return ["<h3>Warnings</h3>", f"<ul class=warnings>{''.join(items)}</ul>"] if items else []
+
+
 def _figures(records: list[Record]) -> Iterator[tuple[str, str, Figure]]:
-    yield "episodes", "Accuracy over episodes", figures.accuracy_over_episodes(records)
-    yield "memory", "Accuracy against memory", figures.accuracy_against(records, "memory_bytes")
-    yield "time", "Accuracy against time", figures.accuracy_against(records, "train_seconds")
-    if record := next((record for record in records if record["neurons"]), None):
+    """A chart needs two dots to tell more than the table does."""
+    if any(len(record["history"]) > 1 for record in records):
+        yield "episodes", "Accuracy over episodes", figures.accuracy_over_episodes(records)
+    results = folder.results_table(records)
+    for name, cost in (("memory", "memory_bytes"), ("time", "train_seconds")):
+        if (results.groupby(["method", "budget"])[cost].mean() > 0).sum() > 1:
+            yield name, f"Accuracy against {name}", figures.accuracy_against(records, cost)
+    # The only layer of a linear model is its outputs, which are the classes.
+    if record := next((record for record in records if len(record["neurons"]) > 1), None):
         caption = f"Neuron allocation ({record['method']}, seed {record['seed']})"
         yield "neurons", caption, figures.neuron_allocation(record)
+
+
+def _mistakes(rows: dict[str, Confusions], home: Path, number: int) -> Iterator[str]:
+    yield "<h3>Mistakes</h3><p>Test samples after the last episode, summed over seeds.</p>"
+    for place, (row, confusions) in enumerate(rows.items(), 1):
+        yield f"<details{' open' * (place == 1)}><summary>{html.escape(printable(row))}</summary>"
+        if len(worst := classes.worst_mistakes(confusions)):
+            table = tables.as_html(tables.rounded(worst))
+            yield f"<figure class=mistakes><figcaption>Worst mistakes</figcaption>{table}</figure>"
+            counts, caption = confusions.matrix(), "Confusion matrix: a row is a class, a column an answer"
+            if len(counts.columns) <= classes.MOST_CLASSES_IN_A_TABLE:
+                yield f"<figure><figcaption>{caption}</figcaption>{classes.matrix_as_html(counts)}</figure>"
+            else:
+                path = home / f"{number}_confusions_{place}.png"
+                yield _embedded(figures.confusion_matrix(counts), caption, path)
+        else:
+            yield "<p>Every test sample was answered correctly.</p>"
+        yield "</details>"
 
 
 def _embedded(figure: Figure, caption: str, path: Path) -> str:
@@ -98,7 +158,7 @@ def _unfinished(records: list[Record]) -> list[str]:
         if "history" not in record
     ]
     title = f"<summary>{len(rows)} run(s) without a result</summary>"
-    return [f"<details open>{title}{tables.as_html(pd.DataFrame(rows))}</details>"] if rows else []
+    return [f"<details open class=text>{title}{tables.as_html(pd.DataFrame(rows))}</details>"] if rows else []
 
 
 def _settings(records: list[Record]) -> pd.DataFrame:

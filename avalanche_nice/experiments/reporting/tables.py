@@ -50,17 +50,23 @@ def overview(records: list[Record]) -> pd.DataFrame:
     """All measures of one data set, best accuracy first."""
     rows = []
     for (budget, method), runs in results_table(records).groupby(["budget", "method"]):
-        figure = papers_figure("accuracy", records[0]["paper"], method, budget)
+        accuracy, forgetting = (
+            papers_figure(measure, records[0]["paper"], method, budget)
+            for measure in ("accuracy", "forgetting")
+        )
         memory = runs["memory_bytes"].mean()
         row = {
             "method": method,
             "budget": budget_name(budget),
             "seeds": str(len(runs)),
             "accuracy %": mean_and_spread(runs["accuracy"]),
-            "paper": "{:.1f} ± {:.1f}".format(*figure) if figure else None,
+            "paper": accuracy and "{:.1f} ± {:.1f}".format(*accuracy),
+            "average %": mean_and_spread(runs["average_accuracy"]),
             "forgetting %": mean_and_spread(runs["forgetting"]),
+            "paper's": forgetting and "{:.1f} ± {:.1f}".format(*forgetting),
             "memory bytes": "unknown" if pd.isna(memory) else f"{memory:,.0f}",
             "train s": f"{runs['train_seconds'].mean():.1f}",
+            "eval s": f"{runs['eval_seconds'].mean():.1f}",
         }
         rows.append((runs["accuracy"].mean(), row))
     ranked = [row for _, row in sorted(rows, key=lambda pair: -pair[0])]

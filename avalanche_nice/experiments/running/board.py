@@ -1,4 +1,4 @@
-"""A run's TensorBoard log, with the number of episodes learned as its x axis."""
+"""A run's TensorBoard log: its scores over the episodes learned, and its training curves over the steps."""
 
 import shutil
 from pathlib import Path
@@ -8,9 +8,11 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from avalanche_nice.experiments.config.plan import Run
+from avalanche_nice.strategies.curves import Point
 from avalanche_nice.training.files import check_writable
 
 _MEASURES = ("accuracy", "forgetting", "memory_bytes", "train_seconds", "eval_seconds")
+_FLUSH_SECONDS = 10
 
 
 class Board(SummaryWriter):
@@ -20,8 +22,8 @@ class Board(SummaryWriter):
         shutil.rmtree(folder, ignore_errors=True)
         # TensorBoard writes in a thread, where an error ends in a traceback.
         check_writable(folder)
-        super().__init__(str(folder))
-        self.n_logged = 0
+        super().__init__(str(folder), flush_secs=_FLUSH_SECONDS)
+        self.n_logged = self.last_step = 0
         settings = run.model_dump(include={"dataset", "method", "budget", "seed"}) | {"model": run.model.name}
         settings |= run.training.model_dump() | run.keywords
         plain = {
@@ -36,6 +38,8 @@ class Board(SummaryWriter):
     def log(self, history: list[dict[str, Any]]) -> None:
         check_writable(Path(self.log_dir))
         for scores in history[self.n_logged :]:
+            for point in scores.get("curve", ()):
+                self.plot(Point(*point))
             by_episode = scores["accuracy_by_episode"]
             # The HParams tab shows the first metrics of the alphabet.
             values = {f"Comparison/{name}": scores[name] for name in _MEASURES if scores[name] is not None}
@@ -44,3 +48,11 @@ class Board(SummaryWriter):
                 self.add_scalar(name, value, len(by_episode))
         self.n_logged = len(history)
         self.flush()
+
+    def plot(self, point: Point) -> None:
+        """A point comes as it is measured, and again with its episode's scores."""
+        if point.step > self.last_step:
+            self.last_step = point.step
+            for name, value in zip(Point._fields[1:], point[1:], strict=True):
+                if value is not None:
+                    self.add_scalar(f"Training/{name}", value, point.step)

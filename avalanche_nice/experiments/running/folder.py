@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -16,12 +17,14 @@ from avalanche_nice.training.files import check_writable, write_file
 if TYPE_CHECKING:
     from avalanche_nice.experiments.config.plan import Run
 
-FORMAT_VERSION = 1
+# Format 2 has added "curve", "warnings" and "answers" to an episode's scores.
+FORMAT_VERSION = 2
 REQUEST, RESULT, ERROR, CHECKPOINT = "run.json", "result.json", "error.txt", "checkpoint.pt"
 _REPORT_FILES = ("results.csv", "report.html", "tables.md", "tables.tex", "figures/[0-9]*_*.png")
 COLUMNS = [
     *("dataset", "method", "budget", "seed", "accuracy", "forgetting", "memory_bytes"),
     *("train_seconds", "eval_seconds", "mem_size", "context_accuracy", "accuracy_given_episode", "run"),
+    "average_accuracy",
 ]
 
 # A run's resolved config, with its result or its error once it has one.
@@ -111,6 +114,8 @@ def result_row(record: Record) -> dict[str, Any]:
         },
         **{name: None if share is None else 100 * share for name, share in shares.items()},
         "mem_size": record["keywords"].get("mem_size"),
+        # An episode's "accuracy" is its row of the accuracy matrix, with each entry weighed by its samples.
+        "average_accuracy": fmean(scores["accuracy"] for scores in record["history"]),
     }
 
 

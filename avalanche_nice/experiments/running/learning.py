@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from avalanche_nice.experiments.config.methods import STRATEGIES
 from avalanche_nice.experiments.config.plan import Run, version_of
+from avalanche_nice.experiments.running.journal import Journal
 from avalanche_nice.experiments.running.saved import SavedRun
 from avalanche_nice.experiments.running.scoring import DomainScores, EpochBar, Scoreboard, Tracer
 from avalanche_nice.experiments.stream import Stream
@@ -23,6 +24,7 @@ from avalanche_nice.neurons.operations import overruns_onednn
 from avalanche_nice.serving.model import Description
 from avalanche_nice.strategies.base import Strategy
 from avalanche_nice.strategies.checkpoint import load_checkpoint
+from avalanche_nice.strategies.curves import Point
 from avalanche_nice.strategies.metrics import average_forgetting
 from avalanche_nice.training.files import check_writable
 
@@ -51,17 +53,21 @@ def perform(
     checkpoint: Path | None = None,
     on_episode: Callable[[list[Scores]], None] = lambda history: None,
     show_progress: bool = False,
+    on_point: Callable[[Point], None] = lambda point: None,
 ) -> dict[str, Any]:
     """Do the run, from `checkpoint` if that exists, and return its result."""
     stream, is_joint = run.stream(device), run.strategy == "joint"
     benchmark = stream.benchmark()
     episodes, domains = stream.lessons(is_joint), DomainScores()
-    scoreboard = Scoreboard()
+    scoreboard, journal = Scoreboard(), Journal(on_point)
     score_first_episode = partial(scoreboard.evaluate, experiences=benchmark.test_stream[0])
     tracers = [Tracer(run.trace, score_first_episode)] if run.trace else []
     total, disable = sum(map(len, episodes)) * run.training.epochs, None if show_progress else True
-    with tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar:
-        strategy = start(run, stream, device, (scoreboard, domains, EpochBar(bar), *tracers))
+    with (
+        journal.listening(),
+        tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar,
+    ):
+        strategy = start(run, stream, device, (scoreboard, domains, journal.curves, EpochBar(bar), *tracers))
         about = Description([*stream.class_names], stream.input_format, stream.scaling, run.data)
         saved = SavedRun(about, run, strategy)
         # Avalanche's own strategies and plugins cannot save their memories.
@@ -72,6 +78,7 @@ def perform(
         if checkpoint:
             check_writable(checkpoint.parent, sum(each.nbytes for each in strategy.model.parameters()))
         bar.update(sum(map(len, episodes[: len(history)])) * run.training.epochs)
+        on_episode(history)
         for index in range(len(history), len(episodes)):
             seen = stream.episodes if is_joint else stream.episodes[: index + 1]
             scores: Scores = {
@@ -86,7 +93,9 @@ def perform(
             row = domains.row() if run.scenario.has_domains else [*map(scoreboard.accuracy, seen)]
             if tracers:
                 scores["trace"] = tracers[0].points
-            history.append(scores | _scores(run, strategy, scoreboard, row, history))
+            if index == len(episodes) - 1:
+                scores["answers"] = scoreboard.answers(stream.class_names)
+            history.append(scores | journal.take() | _scores(run, strategy, scoreboard, row, history))
             if checkpoint:
                 saved.save(checkpoint, history=history)
             on_episode(history)

@@ -15,13 +15,12 @@ from avalanche_nice.training.randomness import preserved_randomness
 
 
 class Scoreboard(SupervisedPlugin):
-    """Counts the right answers of an evaluation, by class."""
+    """Counts how often each class gets each answer in an evaluation."""
 
     def evaluate(
         self, strategy: SupervisedTemplate, experiences: CLExperience | Iterable[CLExperience]
     ) -> float:
-        self.right: Counter[int] = Counter()
-        self.asked: Counter[int] = Counter()
+        self.counts: Counter[tuple[int, int]] = Counter()
         with preserved_randomness():
             strategy.eval(experiences)
         return self.accuracy()
@@ -30,12 +29,19 @@ class Scoreboard(SupervisedPlugin):
         # An outside strategy may diverge without a word, and NaN scores would pass for chance.
         if strategy.mb_output.isnan().any():
             raise NonFiniteError("Training diverged: the model's outputs are NaN. Lower the learning rate.")
-        self.asked.update(strategy.mb_y.tolist())
-        self.right.update(strategy.mb_y[strategy.mb_output.argmax(1) == strategy.mb_y].tolist())
+        self.counts.update(zip(strategy.mb_y.tolist(), strategy.mb_output.argmax(1).tolist(), strict=True))
 
     def accuracy(self, classes: Sequence[int] | None = None) -> float:
-        classes = list(self.asked) if classes is None else classes
-        return 100 * sum(self.right[label] for label in classes) / sum(self.asked[label] for label in classes)
+        own = {pair: n for pair, n in self.counts.items() if classes is None or pair[0] in classes}
+        return 100 * sum(n for (label, answer), n in own.items() if label == answer) / sum(own.values())
+
+    def answers(self, names: Sequence[str]) -> dict[str, dict[str, int]]:
+        """By name, each class's answers with their counts. A model may have more outputs than classes."""
+        table: dict[str, dict[str, int]] = {}
+        for (label, answer), count in sorted(self.counts.items()):
+            name = names[answer] if answer < len(names) else f"(unused output {answer})"
+            table.setdefault(names[label], {})[name] = count
+        return table
 
 
 class Tracer(SupervisedPlugin):

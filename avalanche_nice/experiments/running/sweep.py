@@ -79,8 +79,7 @@ def execute(run: Run, out: Path, device: str, threads: int, show_progress: bool 
             if device.startswith("cuda:"):
                 torch.cuda.set_device(device)
             with threadpool_limits(threads), Board(out / "tensorboard" / run.name, run) as board:
-                result = perform(run, device, home / folder.CHECKPOINT, board.log, show_progress)
-                board.log(result["history"])
+                result = perform(run, device, home / folder.CHECKPOINT, board.log, show_progress, board.plot)
             folder.write_json(home / folder.RESULT, result)
             (home / folder.ERROR).unlink(missing_ok=True)
         except WriteError:

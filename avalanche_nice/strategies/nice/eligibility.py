@@ -11,6 +11,7 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 
 from avalanche_nice.nice.steps.compact import reason_against_compact_step
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.curves import Curves
 from avalanche_nice.strategies.internals import STEP_METHODS, criterion_of
 from avalanche_nice.strategies.nice.plugins import AgingPlugin, learner_of
 from avalanche_nice.strategies.recipe import RecipePlugin
@@ -49,7 +50,7 @@ def reason_for_masked_step(strategy: Strategy, base: type) -> str | None:
 
 
 def is_watched(strategy: Strategy) -> bool:
-    """Whether anything but the clock looks at each step."""
+    """Whether anything but the clock and `Curves` looks at each step."""
     return any(
         _overrides(listener, hook) and not _is_idle(listener)
         for listener in _listeners(strategy)
@@ -89,4 +90,4 @@ def _only_observes(listener: Any) -> bool:
 def _is_idle(listener: Any) -> bool:
     if type(listener) in (EarlyStoppingPlugin, PeriodicEval):
         return bool(listener.peval_mode != "iteration")
-    return type(listener) is Clock
+    return type(listener) in (Clock, Curves)

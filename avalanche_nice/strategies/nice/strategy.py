@@ -16,6 +16,7 @@ from avalanche_nice.nice.network import Front, MeanActivation, Tap
 from avalanche_nice.nice.summary import Summary
 from avalanche_nice.serving.export import export
 from avalanche_nice.strategies.base import Strategy
+from avalanche_nice.strategies.curves import Curves
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.internals import criterion_of, is_stopping
 from avalanche_nice.strategies.nice.eligibility import (
@@ -226,9 +227,13 @@ class NICE(Strategy):
         needs_batches = phases.compact_step().needs_inputs or is_watched(self)
         row_batches = self.dataloader.index_batches()
         if not needs_batches:
+            curves = [plugin for plugin in self.plugins if type(plugin) is Curves]
+            labels = phases.data.samples.labels.to(row_batches[0].device)
             for rows in row_batches:
                 self.mb_output, self.loss = learner.step(rows, criterion)
-                self.clock.after_training_iteration(self)  # The only listener.
+                for each in curves:
+                    each.add(self, labels.index_select(0, rows))
+                self.clock.after_training_iteration(self)
             return
         shares_weights = reads_model_each_step(self)
         for rows, batch in zip(row_batches, self.dataloader.load(row_batches), strict=True):
