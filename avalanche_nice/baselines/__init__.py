@@ -1,9 +1,11 @@
-"""Replay methods: x-DER, FDR and TAMiL, and Avalanche's own set up for a fair comparison."""
+"""The replay methods and the peers: ours, and Avalanche's own set up for a fair comparison."""
 
 from avalanche_nice.baselines.ours.fdr import FDR
 from avalanche_nice.baselines.ours.tamil import TAMiL
 from avalanche_nice.baselines.ours.views import ColourViews
 from avalanche_nice.baselines.ours.xder import XDER
+from avalanche_nice.baselines.peers.ranpac import RanPAC
+from avalanche_nice.baselines.peers.stock import NCM, SLDA, FeCAM
 from avalanche_nice.baselines.stock.agem import AGEM
 from avalanche_nice.baselines.stock.baseline import Naive
 from avalanche_nice.baselines.stock.der import DER
@@ -11,7 +13,22 @@ from avalanche_nice.baselines.stock.er import ER
 from avalanche_nice.baselines.stock.gdumb import GDumb
 from avalanche_nice.baselines.stock.icarl import ICaRL
 
-__all__ = ["AGEM", "DER", "ER", "FDR", "XDER", "ColourViews", "GDumb", "ICaRL", "Naive", "TAMiL"]
+__all__ = [
+    "AGEM",
+    "DER",
+    "ER",
+    "FDR",
+    "NCM",
+    "SLDA",
+    "XDER",
+    "ColourViews",
+    "FeCAM",
+    "GDumb",
+    "ICaRL",
+    "Naive",
+    "RanPAC",
+    "TAMiL",
+]
 
 # The names by which configs and commands know the baselines, and their own default training settings.
 BASELINES: dict[str, type] = {
@@ -23,6 +40,10 @@ BASELINES: dict[str, type] = {
     "gdumb": GDumb,
     "agem": AGEM,
     "icarl": ICaRL,
+    "ncm": NCM,
+    "slda": SLDA,
+    "fecam": FeCAM,
+    "ranpac": RanPAC,
     "naive": Naive,
     "joint": Naive,
 }

@@ -1,0 +1,1 @@
+"""The methods that store no samples, and keep statistics of frozen features instead."""
