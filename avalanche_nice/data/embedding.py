@@ -42,8 +42,10 @@ def embed_arrays(source: Source, backbone: Backbone, settings: DataSettings) -> 
     """Pixels as vectors. Rows that a limit such as `train_per_class` leaves unused are skipped, and NaN."""
     used = [np.arange(len(part.inputs)) for part in source.parts]
     if (settings.train_per_class or settings.test_per_class) and settings.test is None:
-        # Without this limit, the rows do not depend on the seed.
-        split = split_source(source, settings.model_copy(update={"train_per_episode": None}), seed=0)
+        # These rows include those of any seed and any cut into episodes.
+        listed = settings.episodes if isinstance(settings.episodes, list) else 1
+        uncut = settings.model_copy(update={"episodes": listed, "train_per_episode": None})
+        split = split_source(source, uncut, seed=0)
         sides = [rows for rows in (split.train, split.test) if rows]
         used = [
             np.concatenate([every[:0], *(rows.indices for rows in sides if rows.examples is part)])

@@ -49,7 +49,7 @@ class Curves(SupervisedPlugin):
         if len(self._losses) >= LEAST_STEPS:
             self._finish_point()
 
-    def after_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
+    def after_training(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         if self._losses:
             self._finish_point()
 

@@ -17,7 +17,7 @@ class EveryStep(SupervisedPlugin):
     def after_training_iteration(self, strategy, **kwargs):
         right = (strategy.mb_output.argmax(1) == strategy.mb_y).float().mean()
         self.steps.append(
-            (float(strategy.loss), 100 * float(right), strategy.optimizer.param_groups[0]["lr"])
+            (strategy.loss.item(), 100 * float(right), strategy.optimizer.param_groups[0]["lr"])
         )
 
 
@@ -44,5 +44,5 @@ def test_nice_keeps_its_compact_step_and_loads_no_batch(monkeypatch):
     monkeypatch.setattr(Batches, "load", None)
     strategy = trained(Curves(points.append), per_class=105, train_mb_size=2)
     assert strategy.masked_step_reason is None
-    # The last five steps of an epoch of 105 are too few, until the episode ends.
+    # The last five steps of an epoch of 105 are too few, and join the next.
     assert [point.step for point in points[:5]] == [100, 200, 210, 310, 410]

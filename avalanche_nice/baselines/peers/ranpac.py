@@ -15,9 +15,10 @@ from avalanche_nice.training.settings import Count, Positive, checks_settings
 # Of the Gram matrix, bands of this many rows are kept up to the diagonal: half of its bytes and of its work.
 _BAND = 250
 _CHUNK = 2048
-# The search for a ridge starts at this power of ten. A fifth of fewer samples cannot tell a better one.
+# The search for a ridge starts at this power of ten.
 _FIRST_POWER, _POWERS = -1, range(-6, 4)
-_LEAST_SAMPLES = 50
+# A smaller episode, by itself or against the earlier ones, leaves the ridge as it is.
+_LEAST_SAMPLES, _LEAST_SHARE = 50, 0.1
 
 
 class RanPAC(Peer):
@@ -29,7 +30,7 @@ class RanPAC(Peer):
 
     @checks_settings
     def __init__(self, *, width: Count = 10_000, ridge: Positive | None = None, **kwargs: Any) -> None:
-        super().__init__(RanPACHead(width, ridge), **kwargs)
+        super().__init__(head=RanPACHead(width, ridge), **kwargs)
 
 
 class RanPACHead(Head):
@@ -60,7 +61,8 @@ class RanPACHead(Head):
             self.statistics = {
                 name: features.new_zeros(end - start, end) for name, start, end in self._bands()
             }
-        if self.ridge is None and len(rows) >= _LEAST_SAMPLES:
+        earlier = int(self._by_class("counts", rows[0]).sum())
+        if self.ridge is None and len(rows) >= max(_LEAST_SAMPLES, _LEAST_SHARE * earlier):
             order = torch.randperm(len(rows), generator=self._generator).to(rows.device)
             held, others = order.tensor_split([len(rows) // 5])
             self._add(features[others], rows[others])
@@ -80,7 +82,7 @@ class RanPACHead(Head):
             yield f"gram {start}", start, min(start + _BAND, self.width)
 
     def _add(self, features: Tensor, rows: Tensor) -> None:
-        self._by_class("counts", rows[0]).index_add_(0, rows, torch.ones_like(rows))
+        self.statistics["counts"].index_add_(0, rows, torch.ones_like(rows))
         for some, their_rows in zip(features.split(_CHUNK), rows.split(_CHUNK), strict=True):
             projected = self._projected(some)
             self._by_class("sums", projected[0]).index_add_(0, their_rows, projected)

@@ -22,7 +22,7 @@ class NCM(Peer):
 
     @checks_settings
     def __init__(self, *, normalize: bool = True, **kwargs: Any) -> None:
-        super().__init__(NCMHead(normalize), **kwargs)
+        super().__init__(head=NCMHead(normalize), **kwargs)
 
 
 class SLDA(Peer):
@@ -34,7 +34,9 @@ class SLDA(Peer):
 
     @checks_settings
     def __init__(self, *, shrinkage: float = 0.1, normalize: bool = False, **kwargs: Any) -> None:
-        super().__init__(SLDAHead(validated_setting("shrinkage", shrinkage, _Share), normalize), **kwargs)
+        super().__init__(
+            head=SLDAHead(validated_setting("shrinkage", shrinkage, _Share), normalize), **kwargs
+        )
 
 
 class FeCAM(Peer):
@@ -49,7 +51,7 @@ class FeCAM(Peer):
     def __init__(
         self, *, tukey: bool = False, shrink1: Positive = 1.0, shrink2: NonNegative = 1.0, **kwargs: Any
     ) -> None:
-        super().__init__(FeCAMHead(tukey, shrink1, shrink2), **kwargs)
+        super().__init__(head=FeCAMHead(tukey, shrink1, shrink2), **kwargs)
 
 
 class _MeansHead(Head):

@@ -22,7 +22,7 @@ class Peer(Strategy):
     If any other layer has trainable weights, episode 1 trains the model first. Nothing changes it later.
     """
 
-    def __init__(self, head: Head, **kwargs: Any) -> None:
+    def __init__(self, *, head: Head, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.head = head
         self._output_layer = ""
@@ -30,6 +30,12 @@ class Peer(Strategy):
     @property
     def memory_bytes(self) -> int:
         return super().memory_bytes + self.head.memory_bytes
+
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """In an online stream, the network would be frozen after its first batch."""
+        trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+        return len({name.rpartition(".")[0] for name in trained}) > 1
 
     def scores(self, x: Tensor) -> Tensor:
         if not self.head.labels:
