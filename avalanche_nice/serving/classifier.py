@@ -49,6 +49,7 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
     :param hidden: widths of hidden layers that NICE trains on the features, beside the class records.
     :param memory_per_class: a class may take this many bits for each feature and neuron.
     :param epochs: passes over each call's samples, if any neurons train. By default 10, or 200 steps.
+    :param augment, scheduler: as in a config, and by name only, since the file carries them.
     """
 
     def __init__(
@@ -61,6 +62,8 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         epochs: int | None = None,
         learning_rate: float = 1e-3,
         batch_size: int = 32,
+        augment: Any = None,
+        scheduler: Any = None,
         device: str = "cpu",
         random_state: Any = 0,
     ) -> None:
@@ -71,6 +74,8 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
         self.epochs = epochs
         self.learning_rate = learning_rate
         self.batch_size = batch_size
+        self.augment = augment
+        self.scheduler = scheduler
         self.device = device
         self.random_state = random_state
 
@@ -167,6 +172,8 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
             epochs=None if settings.least_steps else settings.epochs,
             learning_rate=settings.lr,
             batch_size=settings.batch_size,
+            augment=settings.augment or None,
+            scheduler=settings.scheduler,
             device=device,
             random_state=settings.seed,
         )
@@ -286,6 +293,8 @@ class NICEClassifier(ClassifierMixin, BaseEstimator):
                 "memory_per_class": self.memory_per_class,
                 "lr": self.learning_rate,
                 "batch_size": self.batch_size,
+                "augment": self.augment,
+                "scheduler": self.scheduler,
                 "seed": seed if isinstance(seed, int) else check_random_state(seed).randint(2**31),
             }
             | ({} if self.epochs is None else {"epochs": self.epochs, "least_steps": 0})

@@ -102,6 +102,19 @@ def test_methods_learn_streams_whose_classes_return(plan, stream):
         assert len(result["history"]) == 3 and result["history"][-1]["accuracy"] > 60
 
 
+def test_an_interrupted_online_run_goes_on_to_the_same_result(plan, tmp_path):
+    def interrupt(history):
+        if len(history) == 2:
+            raise KeyboardInterrupt
+
+    (run,) = plan("stream={name: permuted, online_batch: 48}", "methods=fdr", "augment=flip", "epochs=1")
+    with pytest.raises(KeyboardInterrupt):
+        perform(run, checkpoint=tmp_path / "saved.pt", on_episode=interrupt)
+    assert (
+        perform(run, checkpoint=tmp_path / "saved.pt")["accuracy_matrix"] == perform(run)["accuracy_matrix"]
+    )
+
+
 def test_online_replay_keeps_samples_of_late_batches_too(plan):
     (run,) = plan("stream.online_batch=4", "methods=er", "settings.er.mem_size=12", "epochs=1")
     strategy = start(run, stream := run.stream(), "cpu")

@@ -6,13 +6,13 @@ import pytest
 import torch
 from architectures import IMAGE, cnn
 from five_strategies import EVERY_METHOD, build
-from helpers import blob_benchmark, nice_for, same_weights, tensors_of, train_checking_old_logits
+from helpers import blob_benchmark, blobs, nice_for, same_weights, tensors_of, train_checking_old_logits
 from scipy.stats import ks_2samp
 from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
-from avalanche_nice import Augmentation, load_checkpoint, save_checkpoint
+from avalanche_nice import Augmentation, NICEClassifier, load_checkpoint, save_checkpoint
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.learner import Learner
 from avalanche_nice.training.samples import Samples
@@ -143,6 +143,17 @@ def test_a_checkpoint_goes_on_to_the_same_weights(name, tmp_path):
     load_checkpoint(resumed, tmp_path / "saved.pt")
     resumed.train(second)
     assert same_weights(whole.model, resumed.model)
+
+
+def test_a_classifiers_file_carries_augment_and_scheduler_to_later_lessons(tmp_path):
+    x, y = blobs(range(4), (6, 6, 3), per_class=12)
+    x, y = list((128 + 30 * x).clamp(0, 255).byte().numpy()), y.numpy()
+    first = NICEClassifier(epochs=2, augment=["crop", "colour"], scheduler="cosine").fit(x[:24], y[:24])
+    first.save(tmp_path / "saved.pt")
+    expected = first.partial_fit(x[24:], y[24:]).model_.learner.model
+    for changes in ({}, {"augment": None}, {"scheduler": None}):
+        loaded = NICEClassifier.load(tmp_path / "saved.pt").set_params(**changes).partial_fit(x[24:], y[24:])
+        assert same_weights(loaded.model_.learner.model, expected) == (not changes)
 
 
 class Marks(nn.Module):

@@ -57,7 +57,8 @@ def steps_for(transform: Any, x: Tensor) -> Iterator[Step]:
     elif x.ndim != 4:
         raise ValueError(
             f"augment: {name} needs images of shape (channels, height, width), and the model's inputs have "
-            f"shape {tuple(x.shape[1:])}. Remove augment, or in Python pass a function on a batch."
+            f"shape {tuple(x.shape[1:])}. Remove augment, or train on pixels without a backbone. In Python, "
+            "a strategy also takes any function on a batch."
         )
     elif x.is_floating_point() and _needs_pixels(transform) and not _are_pixels(x):
         raise ValueError(
