@@ -1,13 +1,13 @@
 """Split and scaled data as a stream for Avalanche."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
-from avalanche.benchmarks import CLExperience, NCScenario, dataset_benchmark
+from avalanche.benchmarks import CLExperience, NCScenario, benchmark_from_datasets, with_classes_timeline
 from torch import Tensor
 
 from avalanche_nice.data.examples import Source, listed
@@ -60,9 +60,9 @@ class Stream:
             per_experience_classes={index: len(classes) for index, classes in enumerate(episodes)},
         )
 
-    def lessons(self, joint: bool = False) -> list[Sequence[CLExperience]]:
-        """The experiences to train on between one scoring and the next."""
-        return [[experience] for experience in self.benchmark(joint).train_stream]
+    def lessons(self, benchmark: Any) -> list[list[CLExperience]]:
+        """The training experiences of this stream's `benchmark` that lie between one scoring and the next."""
+        return [[experience] for experience in benchmark.train_stream]
 
     def count_tests(self, n_episodes: int) -> int:
         """How many test experiences hold what these first episodes teach, each sample once."""
@@ -73,18 +73,21 @@ class Stream:
 class OpenStream(Stream):
     """Classes return, so `episodes` may overlap. Each episode has its experiences and its new test rows."""
 
-    batches: list[list[ScaledRows]]
-    tests: list[ScaledRows]
+    batches: Sequence[Sequence[ScaledRows]]
+    tests: Sequence[ScaledRows]
 
     def benchmark(self, joint: bool = False) -> Any:
         train = [as_benchmark_dataset(rows, "train") for episode in self.batches for rows in episode]
         tests = [as_benchmark_dataset(rows, "eval") for rows in self.tests if len(rows)]
-        return dataset_benchmark([reduce(lambda a, b: a.concat(b), train)] if joint else train, tests)
+        train = [reduce(lambda a, b: a.concat(b), train)] if joint else train
+        # Avalanche's `dataset_benchmark` takes time that grows with the square of the experiences.
+        benchmark = with_classes_timeline(benchmark_from_datasets(train=train, test=tests))
+        for experience in (*benchmark.train_stream, *benchmark.test_stream):
+            experience.task_label, experience.task_labels = 0, [0]  # Some of its strategies ask.
+        return benchmark
 
-    def lessons(self, joint: bool = False) -> list[Sequence[CLExperience]]:
-        if joint:
-            return super().lessons(joint)
-        experiences = iter(self.benchmark().train_stream)
+    def lessons(self, benchmark: Any) -> list[list[CLExperience]]:
+        experiences = iter(benchmark.train_stream)
         return [[next(experiences) for _ in episode] for episode in self.batches]
 
     def count_tests(self, n_episodes: int) -> int:
@@ -133,4 +136,4 @@ def _opened(plain: Stream, parts: list[Rows], scenario: Scenario, seed: int) -> 
         batches.append([dataset(each) for each in (in_batches(rows, size, generator) if size else [rows])])
         tests.append(dataset(test.of_classes(list(own if scenario.has_domains else own - seen))))
         seen |= own
-    return OpenStream(**vars(plain) | {"episodes": episodes}, batches=batches, tests=tests)
+    return OpenStream(**vars(replace(plain, episodes=episodes)), batches=batches, tests=tests)

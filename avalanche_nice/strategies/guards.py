@@ -44,7 +44,7 @@ class Guarded(Recipe, CachedBatches):
         plugins: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        sizes = {"train_mb_size": train_mb_size, "train_epochs": train_epochs}
+        sizes: dict[str, Any] = {"train_mb_size": train_mb_size, "train_epochs": train_epochs}
         sizes["eval_mb_size"] = train_mb_size if eval_mb_size is None else eval_mb_size
         checks.require_at_least(1, **sizes)
         check_device(kwargs.get("device") or "cpu")

@@ -16,7 +16,7 @@ from avalanche_nice.training.precision import Precision, checked_precision, comp
 from avalanche_nice.training.schedule import Factory, Schedule, as_factory
 
 if TYPE_CHECKING:
-    _Template = SupervisedTemplate
+    from avalanche.training.templates import SupervisedTemplate as _Template
 else:
     _Template = object
 

@@ -58,7 +58,7 @@ def test_under_repetition_each_sample_comes_once_and_each_class_in_several_episo
 
 def test_online_batches_hold_their_episodes_samples_once_and_mix_its_classes(plan):
     online, plain = (plan(*changes)[0].stream() for changes in (["stream.online_batch=10"], []))
-    for batches, whole in zip(online.lessons(), plain.lessons(), strict=True):
+    for batches, whole in zip(*(each.lessons(each.benchmark()) for each in (online, plain)), strict=True):
         assert [len(each.dataset) for each in batches] == [10, 10, 10, 9, 9]
         assert contents(batches) == contents(whole) and len(tensors_of(batches[0])[1].unique()) == 2
 

@@ -7,6 +7,7 @@ import torch
 from architectures import IMAGE, cnn
 from five_strategies import EVERY_METHOD, build
 from helpers import blob_benchmark, blobs, nice_for, same_weights, tensors_of, train_checking_old_logits
+from PIL import Image
 from scipy.stats import ks_2samp
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -147,7 +148,7 @@ def test_a_checkpoint_goes_on_to_the_same_weights(name, tmp_path):
 
 def test_a_classifiers_file_carries_augment_and_scheduler_to_later_lessons(tmp_path):
     x, y = blobs(range(4), (6, 6, 3), per_class=12)
-    x, y = list((128 + 30 * x).clamp(0, 255).byte().numpy()), y.numpy()
+    x, y = [*map(Image.fromarray, (128 + 30 * x).clamp(0, 255).byte().numpy())], y.numpy()
     first = NICEClassifier(epochs=2, augment=["crop", "colour"], scheduler="cosine").fit(x[:24], y[:24])
     first.save(tmp_path / "saved.pt")
     expected = first.partial_fit(x[24:], y[24:]).model_.learner.model

@@ -87,7 +87,8 @@ def validated(kind: type[Model], values: Any, where: str) -> Model:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"])
         if first["type"] == "extra_forbidden":
-            known = {"data": DataSettings, "stream": Scenario}.get(key.rpartition(".")[0], kind).model_fields
+            sections: dict[str, type[BaseModel]] = {"data": DataSettings, "stream": Scenario}
+            known = sections.get(key.rpartition(".")[0], kind).model_fields
             problem = f"unknown key {key!r}; {suggestion(str(first['loc'][-1]), list(known))}"
         elif first["type"] == "missing":
             problem = f"{key} is missing" + ("; set it, or give --dataset" if key.startswith("data") else "")

@@ -58,7 +58,8 @@ def perform(
     """Do the run, from `checkpoint` if that exists, and return its result."""
     stream, is_joint = run.stream(device), run.strategy == "joint"
     benchmark = stream.benchmark()
-    episodes, domains = stream.lessons(is_joint), DomainScores()
+    episodes = [[*stream.benchmark(joint=True).train_stream]] if is_joint else stream.lessons(benchmark)
+    domains = DomainScores()
     scoreboard, journal = Scoreboard(), Journal(on_point)
     score_first_episode = partial(scoreboard.evaluate, experiences=benchmark.test_stream[0])
     tracers = [Tracer(run.trace, score_first_episode)] if run.trace else []
