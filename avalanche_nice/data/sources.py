@@ -74,7 +74,9 @@ def read_unlabelled(
     paths: Sequence[Path], settings: DataSettings, like: InputFormat
 ) -> Iterator[tuple[Path | None, Examples]]:
     """Each table or array with its path; images come together, labelled with their paths."""
-    for are_images, group in groupby(map(_existing, paths), _holds_images):
+    texts = [name for name, own in (like.columns or {}).items() if isinstance(own, int)]
+    hint = f" Put texts into a table, under the header {texts[0]!r}." if texts else ""
+    for are_images, group in groupby((_existing(path, hint) for path in paths), _holds_images):
         if not are_images:
             yield from ((path, _read_rows(path, settings, like)) for path in group)
             continue
@@ -129,7 +131,7 @@ def _read_standard(settings: DataSettings, seed: int) -> Source:
 def _read_labelled(
     path: Path, settings: DataSettings, like: InputFormat | None, classes: list[str]
 ) -> Source:
-    path = _existing(path)
+    path = _existing(path, "" if path.suffix else f" The standard data sets are {', '.join(READERS)}.")
     if path.is_dir():
         return _read_folder(path, settings, like, classes)
     if path.suffix.lower() == ".npz":
@@ -216,9 +218,8 @@ def _read_rows(path: Path, settings: DataSettings, like: InputFormat) -> Example
     return replace(examples, name=str(path))
 
 
-def _existing(path: Path) -> Path:
+def _existing(path: Path, hint: str) -> Path:
     path = path.expanduser()
     if not path.exists():
-        hint = f" The standard data sets are {', '.join(READERS)}." if not path.suffix else ""
         raise FileNotFoundError(f"The data {path} does not exist.{hint}")
     return path

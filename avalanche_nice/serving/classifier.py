@@ -308,7 +308,7 @@ def _keys_as_parameters() -> Iterator[None]:
         yield
     except ValueError as error:
         message = re.sub(rf"\bdata\.({'|'.join(_DATA_KEYS)})\b", r"the parameter data['\1']", str(error))
-        error.args = (message,)
+        error.args = (message.replace("a --backbone", "a backbone"),)
         raise
 
 

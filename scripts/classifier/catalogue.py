@@ -23,7 +23,8 @@ from avalanche_nice.data.sources import load_source
 from avalanche_nice.models.backbones import Backbone
 
 PHOTOS_PER_CLASS = 55
-SEEDS = 5
+# A draw scores about 400 photos or 100 sentences, whose accuracy varies by 2 to 3 points.
+PHOTO_SEEDS, INTENT_SEEDS = 5, 25
 
 
 def write_photos(cifar100: Path, folder: Path) -> None:
@@ -35,8 +36,8 @@ def write_photos(cifar100: Path, folder: Path) -> None:
             Image.fromarray(pixels).save(folder / str(label) / f"{index}.jpg", quality=95)
 
 
-def embedded(path: Path) -> Examples:
-    return load_source(DataSettings(source=str(path), backbone="auto", episodes=1)).train
+def read(path: Path, backbone: str = "auto") -> Examples:
+    return load_source(DataSettings(source=str(path), backbone=backbone, episodes=1)).train
 
 
 def bare_seconds_per_photo() -> float:
@@ -45,9 +46,9 @@ def bare_seconds_per_photo() -> float:
     with torch.no_grad():
         encoder.network(batch)
         start = time.process_time()
-        for _ in range(2):
+        for _ in range(4):
             encoder.network(batch)
-    return (time.process_time() - start) / 2 / len(batch)
+    return (time.process_time() - start) / 4 / len(batch)
 
 
 def steps(x: np.ndarray, y: np.ndarray, fewest: int, most: int, seed: int) -> list[dict[str, object]]:
@@ -86,16 +87,27 @@ def steps(x: np.ndarray, y: np.ndarray, fewest: int, most: int, seed: int) -> li
     return rows
 
 
-def report(title: str, examples: Examples, fewest: int, most: int) -> None:
-    rows = [
-        row for seed in range(SEEDS) for row in steps(examples.inputs, examples.labels, fewest, most, seed)
-    ]
-    print(
-        title,
-        pd.DataFrame(rows).groupby("step", sort=False).mean().round(1).to_string(),
-        sep="\n",
-        flush=True,
-    )
+def report(title: str, examples: Examples, fewest: int, most: int, seeds: int) -> None:
+    x, y = examples.inputs, examples.labels
+    table = pd.DataFrame([row for seed in range(seeds) for row in steps(x, y, fewest, most, seed)])
+    by_step = table.assign(lead=table["nice"] - table["logistic, C=100"]).groupby("step", sort=False)
+    means = by_step.mean().assign(error=by_step["lead"].sem())
+    print(title, means.round(1).to_string(), sep="\n", flush=True)
+
+
+def report_without_backbone(photos: Examples) -> None:
+    """Twelve classes and then three, with 30 photos each, on seed 0."""
+    images = pd.Series([Image.fromarray(each.transpose(1, 2, 0)) for each in photos.inputs], dtype=object)
+    flat, y = photos.inputs.reshape(len(images), -1) / 255, photos.labels
+    is_train = pd.Series(y).groupby(y).cumcount().to_numpy() < 30
+    classifier, classes = NICEClassifier(), np.unique(y)
+    for first, count in ((0, 12), (12, 15)):
+        is_seen = np.isin(y, classes[:count])
+        train, test = is_train & is_seen, ~is_train & is_seen
+        new = train & np.isin(y, classes[first:count])
+        ours = classifier.partial_fit(images[new], y[new]).score(images[test], y[test])
+        rival = LogisticRegression(max_iter=1000).fit(flat[train], y[train]).score(flat[test], y[test])
+        print(f"No backbone, {count} classes: {ours:.1%}; a logistic regression on the pixels: {rival:.1%}")
 
 
 def main() -> None:
@@ -105,13 +117,14 @@ def main() -> None:
     arguments = parser.parse_args()
     write_photos(arguments.cifar100, arguments.folder)
     bare, start = bare_seconds_per_photo(), time.process_time()
-    photos = embedded(arguments.folder)
+    photos = read(arguments.folder)
     ours = (time.process_time() - start) / len(photos.labels)
     print(
         f"Photos for each second of CPU time: {1 / ours:.1f} from files, {1 / bare:.1f} for the bare backbone"
     )
-    report("Photos", photos, 15, 40)
-    report("Intents", embedded(Path(__file__).with_name("intents.csv")), 6, 12)
+    report("Photos", photos, 15, 40, PHOTO_SEEDS)
+    report("Intents", read(Path(__file__).with_name("intents.csv")), 6, 12, INTENT_SEEDS)
+    report_without_backbone(read(arguments.folder, "none"))
 
 
 if __name__ == "__main__":

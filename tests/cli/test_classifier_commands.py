@@ -177,6 +177,7 @@ def test_text_beside_other_columns_goes_through_the_backbone_to_an_export(output
     assert "column 'topic'" in printed and "message (text through bert), length" in printed
     answers = predict("1.pt", "test.csv")
     assert (answers["label"] == test["topic"]).mean() > 0.9
+    assert "under the header 'message'" in output("predict 1.pt", "the bank", status=1)
 
     output("export 1.pt --out model.onnx")
     session, notes = onnx_session("model.onnx")

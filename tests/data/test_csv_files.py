@@ -91,7 +91,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
         ("a,a,label\n1,2,0\n", "column 'a' twice"),
         ("name,a,label\nAnn,1,0\nBo,2,1\nCy,3,0\n", "data.ignore_columns"),
         ("a,label\n", "no rows"),
-        ("", "no columns"),
+        ("", "it is empty"),
     ],
 )
 def test_a_bad_or_ambiguous_table_names_the_cause(read, text, message):

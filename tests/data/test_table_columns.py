@@ -42,6 +42,8 @@ def query(tmp_path):
         ("3.2.2020", "14.01.2020 12:00"),
         ("03/02/2020", "14/01/2020 12:00"),
         ("2/3/2020", "1/14/2020 12:00"),
+        ("3 Feb 2020", "14-JAN-2020 12:00"),
+        ('"February 3, 2020"', "Jan. 14 2020 12:00"),
     ],
 )
 def test_dates_become_days_and_a_later_file_follows_the_first(load, query, dates):
@@ -83,7 +85,7 @@ def test_free_text_without_a_backbone_names_the_remedy(load):
         load("text,intent\nmy card broke,a\nbook a train,b\nlost my card,a\n")
 
 
-def test_a_workbook_reads_as_its_first_sheet(tmp_path):
+def test_a_workbook_reads_as_its_first_table(tmp_path):
     path = tmp_path / "book.xlsx"
     rows = [
         ["Birds", None, None],
@@ -93,11 +95,14 @@ def test_a_workbook_reads_as_its_first_sheet(tmp_path):
         [3, None, 7],
     ]
     with pd.ExcelWriter(path) as book:
+        pd.DataFrame(["A cover"]).to_excel(book, sheet_name="cover", header=False, index=False)
         for sheet in ("data", "notes"):
             pd.DataFrame(rows).to_excel(book, sheet_name=sheet, header=False, index=False)
     table = load_source(DataSettings(source=str(path), episodes=1)).train
     assert table.inputs == pytest.approx(np.array([[4.851, 2], [3, 2]]))
-    assert table.labels.tolist() == ["None", "7"] and "unused sheets in book.xlsx: notes" in table.notes
+    assert (
+        table.labels.tolist() == ["None", "7"] and "unused sheets in book.xlsx: cover, notes" in table.notes
+    )
     path.write_text("no workbook")
     with pytest.raises(ValueError, match="Cannot read"):
         load_source(DataSettings(source=str(path)))

@@ -18,6 +18,11 @@ DAY_ZERO = "2020-01-01"
 _TIME = r"(?:[ T]\d\d?:\d\d.*)?"
 _YEAR_FIRST = re.compile(rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}")
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)[-/.](\d{{4}})({_TIME})")
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+# 5 Mar 2024, 5-Mar-2024 and March 5, 2024.
+_NAMED_MONTH = re.compile(
+    rf"(?:(\d\d?)[- ]([A-Za-z]{{3,}})|([A-Za-z]{{3,}})\.? (\d\d?)),?[- ](\d{{4}})({_TIME})"
+)
 # Chinese, Japanese and Thai have no spaces, so two of their characters count as a word.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}|[^\W\d_]{2,}")
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|gif|bmp|tiff?|webp|avif)$", re.IGNORECASE)
@@ -29,10 +34,10 @@ def kind_of(cells: list[str]) -> Kind:
     cells = [cell for cell in cells if cell.lower() not in MISSING]
     if not cells:
         return "number"
-    if (
-        sum(bool(_YEAR_FIRST.fullmatch(cell) or _YEAR_LAST.fullmatch(cell)) for cell in cells)
-        > len(cells) / 2
-    ):
+    dates = [
+        each for each in map(_in_digits, cells) if _YEAR_FIRST.fullmatch(each) or _YEAR_LAST.fullmatch(each)
+    ]
+    if len(dates) > len(cells) / 2:
         return "date"
     distinct = set(cells)
     n_words = statistics.median_high(len(_WORD.findall(cell)) for cell in distinct)
@@ -74,6 +79,7 @@ def find_date_order(cells: list[str], otherwise: DateOrder | None) -> DateOrder 
 
 def as_days(texts: pd.Series, order: DateOrder | None) -> np.ndarray:
     """Days since `DAY_ZERO`, and NaN where a cell is no date. A time without a zone counts as UTC."""
+    texts = texts.map(_in_digits).astype(object)
     if order:
         texts = texts.str.replace(
             f"^{_YEAR_LAST.pattern}$", r"\4-\3-\1\5" if order == "day-first" else r"\4-\1-\3\5", regex=True
@@ -81,3 +87,13 @@ def as_days(texts: pd.Series, order: DateOrder | None) -> np.ndarray:
     texts = texts.where(texts.str.fullmatch(_YEAR_FIRST.pattern), "")
     dates = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
     return ((dates - pd.Timestamp(DAY_ZERO, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float32)
+
+
+def _in_digits(cell: str) -> str:
+    """A date with an English month's name, with the year first. Other cells stay as they are."""
+    if (
+        not (match := _NAMED_MONTH.fullmatch(cell))
+        or (month := (match[2] or match[3])[:3].lower()) not in _MONTHS
+    ):
+        return cell
+    return f"{match[5]}-{1 + _MONTHS.index(month)}-{match[1] or match[4]}{match[6]}"

@@ -222,7 +222,7 @@ def _split_first_rows(
             # Under the wrong separator, a wide row is one field that is too long.
             continue
         if not (filled := [row for row in rows if any(row)]):
-            break
+            raise ValueError("it is empty")
         if "\0" in filled[0][0]:
             raise UnicodeError("UTF-16 without a byte order mark passes for UTF-8")
         has_columns = statistics.median_high(map(len, filled)) > 1

@@ -57,15 +57,14 @@ def read_table(
         if path.suffix.lower() != ".xlsx":
             return read(path, settings)
         with tempfile.TemporaryDirectory() as folder, pd.ExcelFile(path, engine="openpyxl") as book:
+            name, sheet = _first_table(book, n_columns=(len(wanted) if wanted else 1) + labelled)
             # As CSV, the sheet meets the same rules for its header, its label and its cells.
-            sheet = pd.read_excel(book, header=None, dtype=object, keep_default_na=False)
             sheet.to_csv(Path(folder, "sheet.csv"), sep="\t", header=False, index=False)
             examples = read(
                 Path(folder, "sheet.csv"), settings.model_copy(update={"separator": "\t", "decimal": "."})
             )
-            unused = [
-                f"unused sheets in {path.name}: {listed(each)}" for each in [book.sheet_names[1:]] if each
-            ]
+            others = [str(each) for each in book.sheet_names if each != name]
+            unused = [f"unused sheets in {path.name}: {listed(others)}"] if others else []
         # A workbook says nothing of how later CSV files write their numbers.
         conventions = replace(examples.conventions, separator=None, decimal=None)
         return replace(examples, conventions=conventions, notes=(*examples.notes, *unused))
@@ -84,6 +83,15 @@ def read_frame(
         return _read(lambda: [chunk], "X", layout, settings, wanted, earlier)
     except ValueError as error:
         raise ValueError(f"Cannot read X: {str(error).rstrip('.')}.") from error
+
+
+def _first_table(book: pd.ExcelFile, n_columns: int) -> tuple[str | int, pd.DataFrame]:
+    """The first sheet that is wide enough, which a cover is not; or else the first, for its error."""
+    for name in (*book.sheet_names, book.sheet_names[0]):
+        sheet = pd.read_excel(book, name, header=None, dtype=object, keep_default_na=False)
+        if sheet.ne("").any().sum() >= n_columns:
+            break
+    return name, sheet
 
 
 def _read(
@@ -205,7 +213,7 @@ def _survey(
             if len(seen) > (3 * MOST_CATEGORIES if wanted else min(MOST_CATEGORIES, max(fewest, n_rows - 1))):
                 raise ValueError(
                     f"text column {layout.names[at]!r} has {len(seen)} different values, too many for "
-                    "categories; list it in data.ignore_columns, or in data.text_columns with a backbone"
+                    "categories; list it in data.ignore_columns, or in data.text_columns with a --backbone"
                 )
     distinct_rows = pd.concat(counts).groupby(level=0).first() if counts else pd.DataFrame()
     counters = {at for at in distinct_rows if _counts_rows(distinct_rows[at])}
