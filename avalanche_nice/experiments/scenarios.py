@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, model_validator
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode, functional
 
 from avalanche_nice.data.examples import Source
 from avalanche_nice.data.scaling import Scaling
@@ -145,4 +144,7 @@ def _permuted(order: Tensor, x: Tensor) -> Tensor:
 
 
 def _rotated(degrees: float, black: Tensor, x: Tensor) -> Tensor:
+    # `predict` reads configs through this module, and torchvision takes seconds to import.
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
     return functional.rotate(x - black, degrees, InterpolationMode.BILINEAR) + black

@@ -9,7 +9,7 @@ from avalanche_nice.nice.detectors.calibration import trials
 from avalanche_nice.nice.detectors.likelihood import Chain, Link
 from avalanche_nice.nice.detectors.packing import tensor_bytes
 from avalanche_nice.nice.detectors.records import Record, Records, pooled
-from avalanche_nice.nice.detectors.shared import Shared
+from avalanche_nice.nice.detectors.shared import Shared, principal_rows
 
 GENERATOR = torch.Generator()
 
@@ -113,6 +113,15 @@ def test_the_chains_probabilities_add_up_to_one(widths):
     shared = Shared(100, torch.randn(2, widths[-1]), torch.ones(widths[-1]))
     scores, _ = Chain(records, shared, 0.1, 2, None)(torch.randn(5, widths[-1]))
     assert torch.allclose(scores.exp().sum(1), torch.ones(5), atol=1e-5)
+
+
+def test_principal_rows_survive_an_svd_that_fails_in_float32(monkeypatch):
+    def failing(x, svd=torch.linalg.svd, **options):
+        return [each * (torch.nan if x.dtype == torch.float32 else 1) for each in svd(x, **options)]
+
+    monkeypatch.setattr(torch.linalg, "svd", failing)
+    found = principal_rows(torch.diag(torch.tensor([1.0, 3.0, 2.0])), 2, GENERATOR.manual_seed(0))
+    torch.testing.assert_close(found.abs(), torch.tensor([[0.0, 3, 0], [0, 0, 2]]))
 
 
 @pytest.mark.parametrize(("n_known", "n_folds"), [(0, 4), (10, 4), (300, 1)])

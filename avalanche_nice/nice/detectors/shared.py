@@ -97,8 +97,12 @@ def principal_rows(rows: Tensor, rank: int, generator: torch.Generator) -> Tenso
         return rows[:0]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-        _, sizes, axes = torch.svd_lowrank(rows, min(rank + 8, *rows.shape), niter=2)
-    return (axes * sizes).T[:rank]
+        # On rows of low rank, the SVD in float32 now and then returns NaN without a word.
+        for dtype in (rows.dtype, torch.float64):
+            _, sizes, axes = torch.svd_lowrank(rows.to(dtype), min(rank + 8, *rows.shape), niter=2)
+            if axes.isfinite().all():
+                break
+    return (axes * sizes).T[:rank].to(rows.dtype)
 
 
 def fitted(values: Tensor, width: int) -> Tensor:
