@@ -23,7 +23,7 @@ from avalanche_nice.data.sources import load_source
 from avalanche_nice.models.backbones import Backbone
 
 PHOTOS_PER_CLASS = 55
-# A draw scores about 400 photos or 100 sentences, whose accuracy varies by 2 to 3 points.
+# A draw scores only about 100 sentences, so the lead over a rival varies by 2 to 3 points between draws.
 PHOTO_SEEDS, INTENT_SEEDS = 5, 25
 
 
