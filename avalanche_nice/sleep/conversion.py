@@ -1,27 +1,31 @@
 """From a torch model to spiking neurons and back."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
+from avalanche_nice.sleep.dreams import ClassStatistics
+from avalanche_nice.sleep.guard import Estimate, share_to_keep
 from avalanche_nice.sleep.head import Head, find_head
-from avalanche_nice.sleep.layer import LayerArrays
-from avalanche_nice.sleep.phase import run_phase
+from avalanche_nice.sleep.layer import Layer, cpu_copy
+from avalanche_nice.sleep.observation import Observation, observe
+from avalanche_nice.sleep.published import published_phase
+from avalanche_nice.sleep.recall import recall_phase
 from avalanche_nice.sleep.settings import SleepSettings
 from avalanche_nice.sleep.stimulus import InputStatistics, Stimulus
+from avalanche_nice.training import checks
 from avalanche_nice.training.batches import dtype_of
-from avalanche_nice.training.checks import NonFiniteError, all_finite, require_at_least
+from avalanche_nice.training.checks import NonFiniteError, all_finite
 from avalanche_nice.training.devices import check_device
-from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
 
-PROBE_SIZE = 128
+Statistics = ClassStatistics | InputStatistics
 
 
 @dataclass(frozen=True)
@@ -36,18 +40,14 @@ class LayerReport:
     active_share: float
     # The norm of the change in the weights, relative to their norm before.
     weight_change: float
-
-
-class Observation(NamedTuple):
-    """What a sleep phase needs from the latest data. It is dropped after the phase."""
-
-    probe: np.ndarray
-    peaks: list[float]
+    # The share of the phase's change that was kept; 0 if it was undone.
+    kept_share: float
 
 
 def sleep_once(
     model: nn.Module,
     data: Tensor | np.ndarray | Dataset,
+    labels: Tensor | np.ndarray | Sequence[int] | None = None,
     *,
     seed: int | None = None,
     batch_size: int = 256,
@@ -55,112 +55,112 @@ def sleep_once(
 ) -> list[LayerReport]:
     """Let a trained network sleep once, in place.
 
-    `data` gives the stimulus: a tensor or array of inputs, or a dataset of (input, label) pairs. `settings`
-    are those of `SleepSettings`. Without a `seed`, one is drawn from torch's global generator.
+    `data` gives the stimulus, and should hold every class: a tensor or array of inputs with their `labels`,
+    or a dataset of (input, label) pairs. The authors' rule needs no labels. `settings` are those of
+    `SleepSettings`. Without a `seed`, one is drawn from torch's global generator.
     """
     checked = SleepSettings(**settings)
-    require_at_least(1, batch_size=batch_size)
-    if isinstance(data, Tensor | np.ndarray):
-        data = torch.utils.data.TensorDataset(
-            torch.as_tensor(data).detach(), torch.zeros(len(data), dtype=torch.int64)
-        )
-    elif not hasattr(data, "__getitem__"):
-        raise ValueError(
-            f"data is a {type(data).__name__}; give a tensor, an array or a dataset, such as the "
-            ".dataset of a loader or an experience."
-        )
+    checks.require_at_least(1, batch_size=batch_size)
     device = check_device(next(model.parameters(), torch.empty(0)).device)
-    samples = Samples(data, device, dtype=dtype_of(model), cache_bytes=0)
+    samples = Samples(_as_dataset(data, labels), device, dtype=dtype_of(model), cache_bytes=0)
     head = find_head(model, samples.example, checked.layers)
-    statistics = InputStatistics(tracks_peak=checked.stimulus == "active")
-    observation = observe(head, samples, batch_size, statistics, measures_peaks=not checked.is_calibrated)
+    if labels is None and isinstance(data, Tensor | np.ndarray) and not checked.is_published:
+        # With one class for all inputs, the guard finds no gain and undoes the phase.
+        warnings.warn(
+            "Without labels, sleep cannot tell whether it helps, and leaves the model as it is. Call "
+            "sleep_once(model, data, labels), or give thresholds for the authors' rule.",
+            stacklevel=2,
+        )
+    statistics = new_statistics(checked)
+    observation = observe(head, samples, batch_size, measures_peaks=checked.is_published)
+    statistics.update(observation)
     rng = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
-    return sleep_head(head, statistics, observation, checked, checked.steps, rng)
+    return sleep_head(head, statistics, observation, checked, checked.steps_after(0), rng)
 
 
-def observe(
-    head: Head, samples: Samples, batch_size: int, statistics: InputStatistics, measures_peaks: bool
-) -> Observation:
-    """Pass `samples` through the model in eval mode, and add the head's inputs to `statistics`."""
-    stride = -(-len(samples) // PROBE_SIZE)
-    probe, peaks, done = [], torch.zeros(len(head.layers)), 0
-    # An augmentation draws random numbers, which must not change how the next episode is learned.
-    with preserved_randomness():
-        for x, _ in samples.chunks(batch_size):
-            features = head.features(x)
-            if not all_finite([features]):
-                raise NonFiniteError("The head's input holds a NaN or an infinity; check the data")
-            statistics.update(features)
-            probe.append(_copy_of(features[-done % stride :: stride]))
-            done += len(features)
-            if measures_peaks:
-                latest = torch.stack([activations.max() for activations in head.activations(features)])
-                peaks = torch.maximum(peaks, latest.cpu())
-    observation = Observation(np.concatenate(probe), peaks.tolist())
-    statistics.lower_floor(observation.probe)
-    return observation
+def new_statistics(settings: SleepSettings) -> Statistics:
+    """An empty memory of the kind that the chosen rule reads."""
+    if settings.is_published:
+        return InputStatistics(tracks_peak=settings.stimulus == "active")
+    return ClassStatistics(settings.noise_modes)
 
 
 def sleep_head(
     head: Head,
-    statistics: InputStatistics,
+    statistics: Statistics,
     observation: Observation,
     settings: SleepSettings,
     steps: int,
     rng: np.random.Generator,
 ) -> list[LayerReport]:
     """Run one phase on a CPU copy of the head, and write it back only if all of it is finite."""
-    modules = list(head.layers.values())
-    before = [weight for module in modules for weight in module.parameters()]
-    if not all_finite(before):
+    if not all_finite(weight for module in head.layers.values() for weight in module.parameters()):
         raise NonFiniteError("Awake training diverged: a weight is NaN or infinite; lower the learning rate")
-    layers = [
-        LayerArrays(_copy_of(module.weight), None if module.bias is None else _copy_of(module.bias), gain)
-        for module, gain in zip(modules, head.gains, strict=True)
-    ]
-    stimulus = Stimulus(statistics, head.image_size, settings)
-    spike_counts = run_phase(
-        layers,
-        stimulus,
-        settings,
-        steps=steps,
-        rng=rng,
-        threads=torch.get_num_threads(),
-        **observation._asdict(),
-    )
-    if not all_finite(_tensors(array for layer in layers for array in (layer.weights, layer.bias))):
+    layers, share = _layers_of(head), 1.0
+    with checks.without_autocast():
+        if isinstance(statistics, InputStatistics):
+            stimulus = Stimulus(statistics, head.image_size, settings)
+            fired = published_phase(
+                layers, stimulus, settings, steps, observation.probe, observation.peaks, rng
+            )
+        else:
+            checks.check_labels(statistics.labels.tolist(), len(layers[-1].weights))
+            steps *= len(statistics.labels)
+            generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
+            fired = recall_phase(layers, statistics, settings, steps, generator)
+            awake = _layers_of(head)
+            share = share_to_keep(awake, layers, Estimate(statistics, observation, generator))
+            layers = [a.towards(b, share) for a, b in zip(awake, layers, strict=True)]
+    if not all_finite(tensor for layer in layers for tensor in layer.tensors):
         raise NonFiniteError("Sleep made a weight NaN or infinite and was undone; use weaker plasticity")
 
     reports = []
-    for (name, module), layer, counts in zip(head.layers.items(), layers, spike_counts, strict=True):
+    for (name, module), layer, counts in zip(head.layers.items(), layers, fired, strict=True):
         size = float(module.weight.detach().norm())
-        change = _write_back(module.weight, layer.weights)
+        change = _write_back(module.weight, layer.weights) / (size or torch.inf)
         if layer.bias is not None:
             _write_back(module.bias, layer.bias)
-        rate, share = float(counts.mean() / steps), float((counts > 0).mean())
-        reports.append(LayerReport(name, int(counts.sum()), rate, share, change / size if size else 0.0))
+        spikes, active = int(counts.sum()), float(counts.count_nonzero() / len(counts))
+        reports.append(LayerReport(name, spikes, spikes / len(counts) / steps, active, change, share))
     if silent := [report.name for report in reports if not report.spikes]:
-        remedy = "check that the inputs vary" if settings.is_calibrated else "lower the thresholds"
+        remedy = "raise input_rate or steps, or lower the thresholds"
         warnings.warn(
-            f"No neuron fired during sleep in {', '.join(map(repr, silent))}, so nothing changed there; "
-            f"raise input_rate or steps, or {remedy}.",
+            f"No neuron fired during sleep in {', '.join(map(repr, silent))}, so nothing was learned there; "
+            f"{remedy if settings.is_published else 'check that the inputs vary'}.",
             stacklevel=2,
         )
     return reports
 
 
-def _copy_of(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format).numpy()
+def _as_dataset(data: Any, labels: Any) -> Dataset:
+    if isinstance(data, Tensor | np.ndarray):
+        y = torch.zeros(len(data), dtype=torch.int64) if labels is None else torch.as_tensor(labels)
+        if y.shape != (len(data),):
+            raise ValueError(
+                f"labels has shape {tuple(y.shape)}; give one for each of the {len(data)} inputs."
+            )
+        return TensorDataset(torch.as_tensor(data).detach(), y)
+    if not hasattr(data, "__getitem__"):
+        raise ValueError(
+            f"data is a {type(data).__name__}; give a tensor, an array or a dataset, such as the "
+            ".dataset of a loader or an experience."
+        )
+    if labels is not None:
+        raise ValueError("A dataset has its own labels; leave labels out.")
+    return data
 
 
-def _tensors(arrays: Iterable[np.ndarray | None]) -> list[Tensor]:
-    return [torch.from_numpy(array) for array in arrays if array is not None]
+def _layers_of(head: Head) -> list[Layer]:
+    return [
+        Layer(cpu_copy(module.weight), None if module.bias is None else cpu_copy(module.bias), gain)
+        for module, gain in zip(head.layers.values(), head.gains, strict=True)
+    ]
 
 
 @torch.no_grad()
-def _write_back(parameter: Tensor, values: np.ndarray) -> float:
+def _write_back(parameter: Tensor, values: Tensor) -> float:
     """Return the norm of the change. A float64 weight that sleep left alone keeps all its digits."""
-    new, old = torch.from_numpy(values).to(parameter.device), parameter.float()
+    new, old = values.to(parameter.device), parameter.float()
     change = float(torch.dist(new, old))
     parameter.copy_(new if new.dtype == parameter.dtype else torch.where(new == old, parameter, new))
     return change

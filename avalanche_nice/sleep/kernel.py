@@ -1,4 +1,4 @@
-"""One layer of integrate-and-fire neurons with the sleep rule, compiled by numba.
+"""One layer of integrate-and-fire neurons with the authors' rule, compiled by numba.
 
 At each step, for each neuron::
 
@@ -6,7 +6,6 @@ At each step, for each neuron::
     if v >= threshold:
         v = 0
         weights += (increase where the input spiked, -decrease elsewhere) * g(weights)
-        current -= fatigue
 
 with `g(w) = 2 / (1 + exp(steepness * w))`. Nothing feeds back, so a neuron's history depends only on its
 own row and on the input spikes. Blocks of neurons therefore run through time on their own, in any order
@@ -47,7 +46,6 @@ class Rule(NamedTuple):
     increase: float
     decrease: float
     steepness: float
-    fatigue: float = 0.0
 
 
 class SpikingLayer:
@@ -83,11 +81,6 @@ class SpikingLayer:
         self.spike_counts += np.bincount(neurons, minlength=len(self.spike_counts))
         per_step = np.bincount(steps + 1, minlength=len(inputs.starts))
         return Spikes(np.cumsum(per_step), neurons.astype(np.uint32))
-
-    def free_potentials(self, inputs: Spikes, decay: float, steps: int) -> np.ndarray:
-        """The potentials, as (step, neuron), that would build up from rest if no neuron ever fired."""
-        trace = _trace(self._columns, self._currents, inputs.starts[: steps + 1], inputs.neurons, decay)
-        return trace.reshape(len(trace), -1)[:, : len(self.weights)]
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -127,7 +120,7 @@ def _run_block(
     constants: np.ndarray,
 ) -> np.ndarray:
     """Return one (step, neuron) row per spike. `columns` is kept equal to the transpose of `rows`."""
-    threshold, decay, increase, decrease, steepness, fatigue = constants
+    threshold, decay, increase, decrease, steepness = constants
     n_steps = len(starts) - 1
     events = np.empty((n_steps * len(rows), 2), np.int32)
     n_events = 0
@@ -145,7 +138,6 @@ def _run_block(
         for j in range(len(rows)):
             if potentials[j] >= threshold:
                 potentials[j] = 0
-                currents[j] -= fatigue
                 _update_row(rows[j], changes, steepness)
                 for i in range(len(changes)):
                     columns[i, j] = rows[j, i]
@@ -154,21 +146,6 @@ def _run_block(
         for k in range(start, end):
             changes[inputs[k]] = -decrease
     return events[:n_events].copy()
-
-
-@compiled
-def _trace(
-    columns: np.ndarray, currents: np.ndarray, starts: np.ndarray, inputs: np.ndarray, decay: float
-) -> np.ndarray:
-    trace = np.empty((len(starts) - 1, len(columns), BLOCK), np.float32)
-    for block in range(len(columns)):
-        potentials = np.zeros(BLOCK, np.float32)
-        for step in range(len(trace)):
-            start, end = starts[step], starts[step + 1]
-            _integrate(potentials, columns[block], currents[block], inputs, start, end, np.float32(decay))
-            for j in range(BLOCK):
-                trace[step, block, j] = potentials[j]
-    return trace
 
 
 @njit(inline="always")

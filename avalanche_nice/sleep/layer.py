@@ -1,44 +1,50 @@
-"""A layer as arrays, and the limit on how far one sleep phase may silence it."""
+"""The copy of a linear layer that a sleep phase works on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-_UNDONE_SHARES = np.linspace(0, 1, 65)
+# Time passes in stretches of at most this many steps x neurons, so a longer phase needs no more memory.
+STRETCH_CELLS = 2**23
 
 
-@dataclass
-class LayerArrays:
-    """A linear layer in float32. The next one reads `gain * relu(weights @ x + bias)`."""
+@dataclass(frozen=True)
+class Layer:
+    """Float32 tensors on the CPU. The next layer reads `gain * relu(weights @ x + bias)`."""
 
-    weights: np.ndarray
-    bias: np.ndarray | None = None
+    weights: Tensor
+    bias: Tensor | None = None
     gain: float = 1.0
 
-    def drive(self, x: np.ndarray) -> np.ndarray:
-        return x @ self.weights.T + (0 if self.bias is None else self.bias)
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.weights] if self.bias is None else [self.weights, self.bias]
+
+    def drive(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weights, self.bias)
+
+    def output(self, x: Tensor) -> Tensor:
+        return self.drive(x).relu_().mul_(self.gain)
+
+    def towards(self, other: "Layer", share: float) -> "Layer":
+        """The layer that lies this share of the way to `other`."""
+        weights, *bias = (a.lerp(b, share) for a, b in zip(self.tensors, other.tensors, strict=True))
+        return Layer(weights, bias[0] if bias else None, self.gain)
 
 
-def keep_activity(
-    layers: Sequence[LayerArrays], awake: Sequence[LayerArrays], probe: np.ndarray, shares: Sequence[float]
-) -> None:
-    """Undo as little of each layer's change as keeps its share of the positive drives on `probe`.
+def logits_of(layers: Sequence[Layer], x: Tensor) -> Tensor:
+    for layer in layers[:-1]:
+        x = layer.output(x)
+    return layers[-1].drive(x)
 
-    Depression is sized by the spread of the spikes' drive. Real inputs that vary little around a large mean
-    have a far smaller spread, and the same depression would switch every neuron off.
-    """
-    x = probe.astype(np.float64)
-    for k, (layer, earlier, share) in enumerate(zip(layers, awake, shares, strict=True)):
-        if share:
-            before, after = earlier.drive(x), layer.drive(x)
-            wanted = share * (before > 0).sum()
-            undone = next(
-                (u for u in _UNDONE_SHARES if ((1 - u) * after + u * before > 0).sum() >= wanted), 0
-            )
-            for now, then in ((layer.weights, earlier.weights), (layer.bias, earlier.bias)):
-                if undone and now is not None:
-                    now += np.float32(undone) * (then - now)
-        if not any(shares[k + 1 :]):
-            break
-        x = layer.gain * np.maximum(layer.drive(x), 0)
+
+def stretches(layers: Sequence[Layer], steps: int) -> list[range]:
+    longest = max(1, STRETCH_CELLS // max(max(layer.weights.shape) for layer in layers))
+    return [range(start, min(start + longest, steps)) for start in range(0, steps, longest)]
+
+
+def cpu_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)

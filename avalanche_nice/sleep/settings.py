@@ -1,5 +1,6 @@
 """The settings of a sleep phase."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Literal, TypeVar
@@ -21,14 +22,7 @@ LayerNames = Annotated[
 StimulusName = Literal["mean", "window", "active"]
 
 # What a setting left at None stands for. Without `thresholds` the first table applies, with them the second.
-CALIBRATED: dict[str, float | Sequence[float]] = {
-    "decay": (0.95, 0.98, 0.67),
-    "steepness": 20.0,
-    "activity": (0.17, 0.08, 0.23),
-    "depression": (2.9, 1.7, 0.45),
-    "potentiation": (0.12, 0.035, 0.3),
-    "kept_activity": (0.5, 0.0, 0.0),
-}
+RECALL: dict[str, float | Sequence[float]] = {"activity": 0.6, "depression": 1.0, "potentiation": 1.0}
 PUBLISHED: dict[str, float | Sequence[float]] = {
     "decay": 0.999,
     "steepness": 1000.0,
@@ -40,37 +34,38 @@ PUBLISHED: dict[str, float | Sequence[float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class SleepSettings:
-    """By default each layer's constants are calibrated; `thresholds` selects the published, fixed ones.
+    """By default the network dreams of each class; `thresholds` selects the authors' rule.
 
     Args:
         layers: Names of the linear layers that sleep, ending at the output. By default, all trainable ones.
-        steps: Length of the first sleep phase.
+        steps: Length of the first phase: 300 dreams of each class, or 1,000 steps of the authors' rule.
         extra_steps: Steps added for each earlier episode.
+        input_rate: The firing rate in Hz of a neuron with a typical input; a dream lasts 20 ms. In the
+            authors' rule, an input of intensity 1 spikes with probability 0.002 * input_rate at each step.
+        noise_modes: Default rule only. Directions of correlated noise that are kept beside the class means.
+        activity: Default rule only. Share of the dreams in which a hidden neuron comes to fire.
+        depression: Default rule only. Strength of a layer's plasticity; 0 leaves it alone.
+        potentiation: Default rule only. Strength of the changes that raise a drive, relative to the others.
+        kept_activity: No effect; a phase is kept only as far as it helps.
+        thresholds: The paper's thresholds, for weights scaled by the layer's largest activation. The
+            settings below belong to this rule.
         stimulus: "mean" shows the whole mean input, "window" a random part of it at each step, and "active"
             every input that was ever active.
         window: The window's share of an image's side.
-        input_rate: An input of intensity 1 spikes with probability 0.002 * input_rate at each step.
         decay: Share of its potential that a neuron keeps from one step to the next.
-        steepness: How sharply plasticity ends at positive weights; calibrated, in units of the layer's
-            root mean square weight.
-        activity: Calibrated only. Share of the freely running potentials that lie above the threshold.
-        depression: Calibrated only. Drive that a neuron loses over the phase if it fires in that share of
-            the steps, in standard deviations of the layer's drive.
-        potentiation: Calibrated only. Gain of the inputs that spiked, relative to the loss of the others.
-        kept_activity: Calibrated only. Share of a layer's positive activations, on real inputs, that a phase
-            must leave; its change is scaled down to that end.
-        thresholds: The paper's thresholds, for weights scaled by the layer's largest activation.
-        scales: With `thresholds` only. The paper's synaptic scaling factors.
-        increase: With `thresholds` only. Gain of a weight whose input spiked.
-        decrease: With `thresholds` only. Loss of every other weight.
+        steepness: How sharply plasticity ends at positive weights.
+        scales: The paper's synaptic scaling factors.
+        increase: Gain of a weight whose input spiked.
+        decrease: Loss of every other weight.
     """
 
     layers: LayerNames = None
-    steps: Count = 1000
+    steps: Count | None = None
     extra_steps: Whole = 0
     stimulus: StimulusName = "mean"
     window: Annotated[float, Field(gt=0, le=1, description="a share of the image's side")] = 0.4
     input_rate: Positive = 220.0
+    noise_modes: Whole = 16
     decay: PerLayer[Annotated[float, Field(ge=0, lt=1)]] = None
     steepness: PerLayer[NonNegative] = None
     activity: PerLayer[Annotated[float, Field(gt=0, lt=1)]] = None
@@ -86,14 +81,25 @@ class SleepSettings:
         for field in fields(self):
             value = validated_setting(field.name, getattr(self, field.name), field.type)
             object.__setattr__(self, field.name, value)
-        for name in sorted((CALIBRATED.keys() | PUBLISHED.keys()) - self._defaults.keys()):
-            if getattr(self, name) is not None:
-                remedy = "give thresholds too" if self.is_calibrated else "leave thresholds out"
-                raise ValueError(f"{name} would have no effect; {remedy}, or remove {name}.")
+        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        unread = (*RECALL, "noise_modes") if self.is_published else ("scales", "increase", "decrease")
+        if refused := [name for name in given if name in unread]:
+            remedy = "leave thresholds out" if self.is_published else "give thresholds too"
+            raise ValueError(f"{refused[0]} would have no effect; {remedy}, or remove {refused[0]}.")
+        # Programs written for version 0.2.0 give these without thresholds.
+        unread = (
+            "kept_activity",
+            *(() if self.is_published else ("stimulus", "window", "decay", "steepness")),
+        )
+        if ignored := [name for name in given if name in unread]:
+            warnings.warn(f"Sleep's rule does not read {', '.join(ignored)}; leave that out.", stacklevel=4)
 
     @property
-    def is_calibrated(self) -> bool:
-        return self.thresholds is None
+    def is_published(self) -> bool:
+        return self.thresholds is not None
+
+    def steps_after(self, episode: int) -> int:
+        return (self.steps or (1000 if self.is_published else 300)) + episode * self.extra_steps
 
     def per_layer(self, n_layers: int) -> list[dict[str, float]]:
         """The values of the settings that apply, for each layer of a head."""
@@ -105,7 +111,7 @@ class SleepSettings:
 
     @property
     def _defaults(self) -> dict[str, float | Sequence[float]]:
-        return CALIBRATED if self.thresholds is None else {**PUBLISHED, "thresholds": self.thresholds}
+        return RECALL if self.thresholds is None else {**PUBLISHED, "thresholds": self.thresholds}
 
 
 def _spread(name: str, value: float | Sequence[float], n_layers: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""What sleep remembers of the inputs, and the spike trains that it draws from that."""
+"""What the authors' rule keeps of the inputs, and the spike trains that it draws from that."""
 
 from typing import Any
 
@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from avalanche_nice.sleep.kernel import Spikes, compiled
+from avalanche_nice.sleep.observation import Observation
 from avalanche_nice.sleep.settings import SleepSettings
-
-# The share of a feature's values that may lie below its floor. One outlier must not set it.
-FLOOR_QUANTILE = 0.05
 
 
 class InputStatistics:
@@ -20,61 +18,46 @@ class InputStatistics:
         self.tracks_peak = tracks_peak
         self.count = 0
         self.mean: Tensor | None = None
-        # Each feature's low end; None as long as none is negative.
-        self.floor: Tensor | None = None
-        # Each feature's highest value, which tells the "active" stimulus whether it ever left its floor.
+        # Each feature's highest value, which tells the "active" stimulus whether it was ever positive.
         self.peak: Tensor | None = None
 
     @property
     def memory_bytes(self) -> int:
-        return sum(kept.nbytes for kept in (self.mean, self.floor, self.peak) if kept is not None)
+        return sum(kept.nbytes for kept in (self.mean, self.peak) if kept is not None)
 
-    def update(self, features: Tensor) -> None:
-        """Take in a batch of shape (samples, features)."""
-        total = features.sum(0, dtype=torch.float64).cpu()
+    def update(self, episode: Observation) -> None:
+        total = episode.sums.sum(0)
         if self.mean is not None:
-            if len(self.mean) != len(total):
-                raise ValueError(
-                    f"The head now reads {len(total)} features, but sleep has seen {len(self.mean)} so far; "
-                    "keep the head's input size fixed."
-                )
+            episode.check_width(len(self.mean))
             total += self.count * self.mean.double()
-        self.count += len(features)
+        self.count += int(episode.counts.sum())
         self.mean = (total / self.count).float()
         if self.tracks_peak:
-            high = features.amax(0).float().cpu()
-            self.peak = high if self.peak is None else torch.maximum(self.peak, high)
-
-    def lower_floor(self, probe: np.ndarray) -> None:
-        """Take in a sample of one episode's features."""
-        low = torch.from_numpy(np.quantile(probe, FLOOR_QUANTILE, axis=0, method="lower")).clamp(max=0)
-        if low.any():
-            self.floor = low if self.floor is None else torch.minimum(self.floor, low)
+            self.peak = episode.highest if self.peak is None else torch.maximum(self.peak, episode.highest)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "mean": self.mean, "floor": self.floor, "peak": self.peak}
+        return {"count": self.count, "mean": self.mean, "peak": self.peak}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "mean" not in state:
+            raise ValueError("it was saved without thresholds, whose rule needs statistics of its own")
         if self.tracks_peak and state["count"] and state["peak"] is None:
             raise ValueError("it was saved without stimulus='active', which needs statistics of its own")
-        self.count, self.mean, self.floor = state["count"], state["mean"], state["floor"]
+        self.count, self.mean = state["count"], state["mean"]
         self.peak = state["peak"] if self.tracks_peak else None
 
 
 class Stimulus:
-    """Random input spikes. A spike rate cannot be negative, so it stands for the height above the floor."""
+    """Random input spikes. A spike of input i stands for `signs[i]`."""
 
     def __init__(
         self, statistics: InputStatistics, image_size: tuple[int, int] | None, settings: SleepSettings
     ) -> None:
         assert statistics.mean is not None
-        self.mean = statistics.mean.numpy()
-        self.floor = np.zeros_like(self.mean) if statistics.floor is None else statistics.floor.numpy()
-        intensity = np.maximum(self.mean - self.floor, 0)
+        self.mean = shown = statistics.mean.numpy()
         if statistics.peak is not None and settings.stimulus == "active":
-            intensity = (statistics.peak.numpy() > self.floor).astype(np.float32)
-        elif settings.is_calibrated and intensity.any():
-            intensity /= intensity.max()
+            shown = (statistics.peak.numpy() > 0).astype(np.float32)
+        self.signs, intensity = np.where(shown < 0, -1, 1).astype(np.float32), np.abs(shown)
         height, width = image_size or (1, len(intensity))
         self._probabilities = (0.002 * settings.input_rate * intensity).reshape(-1, height, width)
         share = settings.window if settings.stimulus == "window" else 1.0

@@ -1,23 +1,27 @@
-"""The five sleep phases of `sleep/mnist`, stimulus included, against a dense NumPy step loop."""
+"""The authors' rule on `sleep/mnist` against a dense NumPy step loop; the default rule against training."""
 
 import copy
+import time
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy.special import expit
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 from torchvision.datasets import MNIST
 
 from avalanche_nice.experiments.config.files import load_config
+from avalanche_nice.experiments.config.schema import Config
 from avalanche_nice.models.sleep_mlp import SleepMLP, rectified_error
 from avalanche_nice.sleep import SleepSettings
-from avalanche_nice.sleep.conversion import Observation, observe, sleep_head
+from avalanche_nice.sleep.conversion import new_statistics, sleep_head
 from avalanche_nice.sleep.head import Head, find_head
-from avalanche_nice.sleep.rules import published_rules
+from avalanche_nice.sleep.observation import Observation, observe
+from avalanche_nice.sleep.published import published_rules
 from avalanche_nice.sleep.stimulus import InputStatistics
 from avalanche_nice.training.samples import Samples
 from timings.common import Options, Row, seconds_of
@@ -44,6 +48,7 @@ def run(options: Options) -> Iterator[Row]:
     longer = [replace(phase, steps=10 * phase.steps) for phase in phases]
     memory = f"peak memory {_peak_megabytes(longer[-1]):.0f} MB against {_peak_megabytes(phases[-1]):.0f} MB"
     yield Row(f"Ten times the steps ({memory})", "10 x our time above", 10 * ours, _seconds_of_sleep(longer))
+    yield _against_awake_training(options)
 
 
 def dense_sleep(phase: Phase) -> list[np.ndarray]:
@@ -67,6 +72,29 @@ def dense_sleep(phase: Phase) -> list[np.ndarray]:
                 matrix[fired] += changes * 2 * expit(-rule.steepness * matrix[fired])
             spikes = fired.astype(np.float32)
     return weights
+
+
+def _against_awake_training(options: Options) -> Row:
+    """All that the plugin does in the five episodes of `sleep/mnist-tuned`, against a bare training loop."""
+    torch.manual_seed(0)
+    config, settings = (
+        load_config("sleep/mnist-tuned", ["model.hidden=[64,64]"] * options.quick),
+        SleepSettings(steps=10 if options.quick else None),
+    )
+    model = config.model.resolved((1, 28, 28), 10).build((1, 28, 28))
+    optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum)
+    statistics, awake, asleep = new_statistics(settings), 0.0, 0.0
+    for x, y in _episodes(config, options):
+        began = time.process_time()
+        _train(model, optimizer, cross_entropy, x, y, config)
+        trained = time.process_time()
+        head = find_head(model, x[:2])
+        statistics.update(observation := observe(head, Samples(TensorDataset(x, y)), 256, False))
+        sleep_head(head, statistics, observation, settings, settings.steps_after(0), np.random.default_rng(0))
+        awake, asleep = awake + trained - began, asleep + time.process_time() - trained
+    return Row(
+        "Five phases of the default rule, in CPU time", "the awake training before them", awake, asleep
+    )
 
 
 def _sleep(phase: Phase, head: Head) -> None:
@@ -97,21 +125,33 @@ def _awake_states(options: Options) -> list[Phase]:
     settings, shrink = SleepSettings(**config.settings["sleep"]), 50 if options.quick else 1
     model = SleepMLP(hidden=(64, 64) if options.quick else (1200, 1200))
     optimizer = torch.optim.SGD(model.parameters(), lr=config.lr, momentum=config.momentum)
-    (x, y), statistics, phases = _images(options), InputStatistics(), []
-    for episode in range(5):
-        rows = (y // 2 == episode).nonzero()[: config.data.train_per_episode // shrink, 0]
-        for _ in range(config.epochs):
-            for batch in rows[torch.randperm(len(rows))].split(config.batch_size):
-                optimizer.zero_grad()
-                rectified_error(model(x[batch]), y[batch]).backward()
-                optimizer.step()
-        optimizer.zero_grad()
+    statistics, phases = InputStatistics(), []
+    for episode, (x, y) in enumerate(_episodes(config, options)):
+        _train(model, optimizer, rectified_error, x, y, config)
         head = find_head(model, x[:2])
-        observation = observe(head, Samples(TensorDataset(x[rows], y[rows])), 256, statistics, True)
-        steps = (settings.steps + episode * settings.extra_steps) // shrink
+        observation = observe(head, Samples(TensorDataset(x, y)), 256, True)
+        statistics.update(observation)
+        steps = settings.steps_after(episode) // shrink
         phases.append(Phase(copy.deepcopy(head), copy.deepcopy(statistics), observation, settings, steps))
         _sleep(phases[-1], head)
     return phases
+
+
+def _train(
+    model: nn.Module, optimizer: torch.optim.Optimizer, loss: Callable, x: Tensor, y: Tensor, config: Config
+) -> None:
+    for _ in range(config.epochs):
+        for batch in torch.randperm(len(x)).split(config.batch_size):
+            loss(model(x[batch]), y[batch]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def _episodes(config: Config, options: Options) -> Iterator[tuple[Tensor, Tensor]]:
+    x, y = _images(options)
+    for episode in range(5):
+        rows = (y // 2 == episode).nonzero()[: config.data.train_per_episode, 0]
+        yield x[rows], y[rows]
 
 
 def _images(options: Options) -> tuple[Tensor, Tensor]:

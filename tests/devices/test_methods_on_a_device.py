@@ -115,8 +115,8 @@ def test_sleep_once_and_the_plugin_change_a_model_as_on_the_cpu(options):
         naive = baselines.Naive(
             model=model, optimizer=optimizer, plugins=[plugin], device=device, evaluator=None
         )
-        naive.train(benchmark.train_stream[0])
-        reports = sleep_once(model, tensors_of(*benchmark.test_stream)[0], seed=0, steps=100, **options)
+        naive.train(benchmark.train_stream[:2])
+        reports = sleep_once(model, *tensors_of(*benchmark.test_stream), seed=0, steps=100, **options)
         assert all(report.weight_change > 0 for report in (*plugin.reports, *reports))
         outcomes.append(model.state_dict())
     assert_agree(outcomes[1], outcomes[0])

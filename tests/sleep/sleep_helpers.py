@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from scipy.special import expit
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from avalanche_nice import Sleep
+from avalanche_nice.sleep.head import find_head
 from avalanche_nice.sleep.kernel import Spikes
+from avalanche_nice.sleep.observation import observe
+from avalanche_nice.training.samples import Samples
 
 
 def literal_layer(weights, inputs, rule, current=0.0, scale=1.0):
@@ -18,7 +22,6 @@ def literal_layer(weights, inputs, rule, current=0.0, scale=1.0):
         potentials = rule.decay * potentials + scale * (weights @ spiked) + current
         fired = potentials >= rule.threshold
         potentials[fired] = 0
-        current = current - rule.fatigue * fired
         change = np.where(spiked, rule.increase, -rule.decrease)
         weights[fired] += change * 2 * expit(-rule.steepness * weights[fired])
         outputs.append(fired)
@@ -39,6 +42,13 @@ def mlp(*sizes, bias=True):
     torch.manual_seed(0)
     layers = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair, bias=bias), nn.ReLU())]
     return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def observed(x, y=None):
+    """The inputs as an episode that a linear layer reads."""
+    y = torch.zeros(len(x), dtype=torch.int64) if y is None else y
+    head = find_head(nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 2)), x)
+    return observe(head, Samples(TensorDataset(x, y)), 256, False)
 
 
 def sleep_for(model, lr=0.05, **options):

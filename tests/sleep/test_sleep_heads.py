@@ -5,7 +5,7 @@ import pytest
 import torch
 from avalanche.models import MTSimpleMLP, SimpleMLP
 from helpers import same_weights
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sleep_helpers import mlp
 from torch import nn
@@ -40,7 +40,8 @@ def altered(change):
 
 def changed_names(model, x, **options):
     before = copy.deepcopy(model.state_dict())
-    sleep_once(model, x, seed=0, steps=200, **options)
+    # Each input is a class of its own, which the untrained model has yet to learn.
+    sleep_once(model, x[:3], range(3), seed=0, **options)
     return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
 
 
@@ -58,14 +59,18 @@ def test_both_forms_of_dropout_are_understood():
 
 def test_only_the_head_of_a_conv_net_sleeps():
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), mlp(64, 20, 3)).train()
-    assert changed_names(model, torch.randn(40, 1, 6, 6)) == {"3.1.weight", "3.3.weight", "3.3.bias"}
+    assert changed_names(model, torch.randn(40, 1, 6, 6)) == {
+        "3.1.weight",
+        "3.1.bias",
+        "3.3.weight",
+        "3.3.bias",
+    }
     assert all(module.training for module in model.modules())
 
 
 def test_frozen_backbone_is_left_alone():
     model = between(nn.GELU())
     model[0].requires_grad_(False)
-    # GELU's output can be negative, so the head's first bias follows its weights.
     assert changed_names(model, torch.rand(40, 8)) == {"2.weight", "2.bias", "4.weight", "4.bias"}
 
 
@@ -123,6 +128,8 @@ def test_what_cannot_spike_is_refused_with_a_remedy_that_works(build):
         (lambda: between(nn.ReLU()), {"thresholds": [1, 2]}, "2 values, but 3 layer"),
         (lambda: nn.DataParallel(mlp(8, 3)).cpu(), {}, "model.module"),
         (lambda: MTSimpleMLP(input_size=8), {}, "one shared head"),
+        (lambda: mlp(8, 3), {"labels": [0, 1]}, "one for each of the 10 inputs"),
+        (lambda: mlp(8, 3), {"labels": range(10)}, "Label 3 does not fit"),
         (lambda: mlp(7, 3), {}, r"inputs of shape \(8,\)"),
     ],
 )
@@ -139,18 +146,21 @@ def test_float64_weights_keep_their_digits_where_sleep_changes_nothing():
     for weights in model.parameters():
         weights.data += 1e-12
     before = copy.deepcopy(model)
-    sleep_once(model, torch.rand(10, 8).numpy(), depression=[0, 1])
+    sleep_once(model, 5 * torch.randn(3, 8).numpy(), [0, 1, 2], depression=[0, 1])
     assert torch.equal(model[1].weight, before[1].weight) and torch.equal(model[1].bias, before[1].bias)
     assert not torch.equal(model[3].weight, before[3].weight)
 
 
 @pytest.mark.parametrize(
     ("x", "options", "silent"),
-    [(torch.ones(5, 8), {"thresholds": [0.1, 1e9]}, "in '3',"), (torch.zeros(5, 8), {}, "in '1', '3',")],
+    [
+        (torch.ones(5, 8), {"thresholds": [0.1, 1e9]}, "in '3',"),
+        (torch.zeros(5, 8), {"labels": [0] * 5}, "in '1',"),
+    ],
 )
 def test_silent_layers_are_reported(x, options, silent):
     with pytest.warns(UserWarning, match=f"No neuron fired during sleep {silent}"):
-        assert sleep_once(mlp(8, 20, 3), x, **options)[-1].spikes == 0
+        assert min(report.spikes for report in sleep_once(mlp(8, 20, 3), x, **options)) == 0
 
 
 def test_sleep_that_overflows_is_undone():
@@ -162,12 +172,13 @@ def test_sleep_that_overflows_is_undone():
 
 @pytest.mark.filterwarnings("error:No neuron fired")
 @settings(max_examples=40)
+@example(widths=[3, 2, 2, 2], exponent=-1, shift=-1)
 @given(
     widths=st.lists(st.integers(2, 40), min_size=2, max_size=5),
     exponent=st.integers(-4, 4),
     shift=st.sampled_from([-100, -1, 0, 1, 100]),
 )
 def test_by_default_every_layer_fires_whatever_the_units_of_inputs_that_vary(widths, exponent, shift):
-    model = mlp(*widths)
-    reports = sleep_once(model, (torch.randn(40, widths[0]) + shift) * 10.0**exponent, seed=0)
+    model, x = mlp(*widths), (torch.randn(40, widths[0]) + shift) * 10.0**exponent
+    reports = sleep_once(model, x, torch.arange(40) % 2, seed=0, steps=50)
     assert all(report.spikes > 0 for report in reports)

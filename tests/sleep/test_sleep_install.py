@@ -11,10 +11,10 @@ import avalanche_nice
 PROGRAM = """
 import sys, torch
 from avalanche_nice import sleep_once
-from avalanche_nice.sleep import kernel
+from avalanche_nice.sleep import recall
 
-(report,) = sleep_once(torch.nn.Linear(8, 3), torch.rand(40, 8), seed=0, steps=100)
-print(report.spikes > 0, kernel._run_block.stats.cache_path, "avalanche" in sys.modules)
+(report,) = sleep_once(torch.nn.Linear(8, 3), torch.rand(3, 8), range(3), seed=0, steps=100)
+print(report.spikes > 0, recall._compete.stats.cache_path, "avalanche" in sys.modules)
 """
 
 

@@ -1,16 +1,16 @@
-import copy
+import gc
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from helpers import same_weights
+from helpers import blobs, same_weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sleep_helpers import as_dense, as_spikes, literal_layer, mlp
+from sleep_helpers import as_dense, as_spikes, literal_layer, mlp, observed
 
 from avalanche_nice.models.sleep_mlp import SleepMLP
-from avalanche_nice.sleep import SleepSettings, phase, sleep_once
+from avalanche_nice.sleep import SleepSettings, sleep_once
 from avalanche_nice.sleep.kernel import BLOCK, Rule, SpikingLayer
 from avalanche_nice.sleep.stimulus import InputStatistics, Stimulus
 
@@ -19,9 +19,8 @@ FIXED = {"thresholds": [2.0, 1.5, 1.0], "scales": [3.0, 2.0, 4.0], "increase": 0
 
 def stimulus_of(x, image_size=None, **options):
     statistics = InputStatistics(tracks_peak=options.get("stimulus") == "active")
-    statistics.update(x.flatten(1))
-    statistics.lower_floor(x.flatten(1).numpy())
-    return Stimulus(statistics, image_size, SleepSettings(**options))
+    statistics.update(observed(x))
+    return Stimulus(statistics, image_size, SleepSettings(**{"thresholds": 1, **options}))
 
 
 def test_one_spike_by_hand():
@@ -39,14 +38,13 @@ def test_one_spike_by_hand():
     n_inputs=st.integers(1, 40),
     density=st.sampled_from([0.02, 0.3, 1.0]),
     decay=st.sampled_from([0.0, 0.9, 0.999]),
-    fatigue=st.sampled_from([0.0, 1e-4]),
     seed=st.integers(0, 1000),
 )
-def test_kernel_equals_the_literal_rule(n_neurons, n_inputs, density, decay, fatigue, seed):
+def test_kernel_equals_the_literal_rule(n_neurons, n_inputs, density, decay, seed):
     rng = np.random.default_rng(seed)
     weights = rng.uniform(-0.01, 0.01, (n_neurons, n_inputs)).astype(np.float32)
     inputs, current = rng.random((60, n_inputs)) < density, rng.uniform(-0.002, 0.002, n_neurons)
-    rule = Rule(0.015, decay, 0.001, 0.0003, 1000, fatigue)
+    rule = Rule(0.015, decay, 0.001, 0.0003, 1000)
     expected_weights, expected_spikes = literal_layer(weights, inputs, rule, current)
 
     layer = SpikingLayer(weights)
@@ -77,67 +75,41 @@ def test_published_phase_equals_the_literal_rule_with_the_authors_scales():
         np.testing.assert_allclose(model.layers[k].weight.detach(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, FIXED], ids=["calibrated", "published"])
+@pytest.mark.parametrize("options", [{}, FIXED], ids=["default", "published"])
 def test_thread_count_does_not_change_the_result(options):
-    x, models = torch.rand(64, 30), [mlp(30, 3 * BLOCK, 2 * BLOCK + 5, 4) for _ in range(2)]
+    (x, y), models = blobs(range(4), (30,)), [mlp(30, 3 * BLOCK, 2 * BLOCK + 5, 4) for _ in range(2)]
     try:
         for threads, model in zip((1, 3), models, strict=True):
             torch.set_num_threads(threads)
-            assert all(report.spikes for report in sleep_once(model, x, seed=0, steps=200, **options))
+            assert all(
+                report.weight_change for report in sleep_once(model, x, y, seed=0, steps=200, **options)
+            )
     finally:
         torch.set_num_threads(1)
     assert same_weights(*models)
 
 
 def test_memory_does_not_grow_with_the_steps(monkeypatch):
-    monkeypatch.setattr(phase, "STRETCH_CELLS", 20_000)
+    monkeypatch.setattr("avalanche_nice.sleep.layer.STRETCH_CELLS", 200_000)
     x, peaks = torch.rand(16, 100), []
     for steps in (10, 4000, 40_000):
         model = mlp(100, 50, 4)
+        gc.collect()
         tracemalloc.start()
-        sleep_once(model, x, seed=0, steps=steps)
+        sleep_once(model, x, seed=0, steps=steps, thresholds=0.2, decrease=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_calibration_does_not_depend_on_the_units_of_the_inputs(bias):
-    x, model = torch.rand(64, 30), mlp(30, 40, 4, bias=bias)
-    rescaled = copy.deepcopy(model)
-    rescaled[1].weight.data /= 64
-    sleep_once(model, x, seed=0)
-    sleep_once(rescaled, 64 * x, seed=0)
-    torch.testing.assert_close(rescaled(64 * x), model(x))
-
-
-def test_standardised_inputs_sleep_like_the_plain_ones():
-    x, model = (torch.rand(64, 30) < 0.3).float(), mlp(30, 40, 4)
-    shifted = copy.deepcopy(model)
-    shifted[1].bias.data += 0.5 * shifted[1].weight.data.sum(1)
-    awake = model(x)
-    sleep_once(model, x, seed=0, steps=100)
-    sleep_once(shifted, x - 0.5, seed=0, steps=100)
-    assert not torch.allclose(model(x), awake, atol=0.01)
-    torch.testing.assert_close(shifted(x - 0.5), model(x), atol=1e-4, rtol=0)
-
-
-@settings(max_examples=15)
-@given(share=st.floats(0.1, 1), bias=st.booleans(), offset=st.floats(-5, 5), seed=st.integers(0, 99))
-def test_the_first_layer_keeps_its_share_of_activity(share, bias, offset, seed):
-    torch.manual_seed(seed)
-    x, model = offset + torch.randn(100, 20), mlp(20, 30, 4, bias=bias)
-    awake = (model[:2](x) > 0).sum()
-    sleep_once(model, x, seed=0, steps=100, depression=30, kept_activity=(share, 0))
-    assert (model[:2](x) > 0).sum() >= share * awake
-
-
-def test_depression_lowers_the_response_to_negative_inputs_without_a_bias():
-    # Most values are negative, so lowering the weights alone would raise the response.
-    x, model = (torch.rand(200, 100) < 0.1).float() - 0.5, mlp(100, 8, bias=False)
-    awake = model(x).mean()
-    sleep_once(model, x, seed=0, potentiation=0)
-    assert model(x).mean() < awake
+def test_an_input_and_its_weights_may_change_sign_together(bias):
+    x, signs = torch.rand(64, 30), torch.tensor([1, -1]).repeat(15)
+    model, mirrored = mlp(30, 40, 4, bias=bias), mlp(30, 40, 4, bias=bias)
+    mirrored[1].weight.data *= signs
+    assert sleep_once(model, x, seed=0, thresholds=0.5)[0].weight_change > 0.01
+    sleep_once(mirrored, x * signs, seed=0, thresholds=0.5)
+    torch.testing.assert_close(mirrored(x * signs), model(x))
 
 
 def test_mean_stimulus_spikes_at_the_published_probability():
@@ -147,7 +119,7 @@ def test_mean_stimulus_spikes_at_the_published_probability():
 
 
 def test_active_stimulus_shows_whatever_was_ever_on():
-    x = torch.tensor([[-1.0, -1.0, 5.0], [-1.0, -0.9, -1.0]])
+    x = torch.tensor([[0.0, 0.0, 5.0], [0.0, 0.1, 0.0]])
     spikes = stimulus_of(x, stimulus="active", input_rate=500).draw(50, np.random.default_rng(0))
     assert as_dense(spikes, 3).mean(0).tolist() == [0, 1, 1]
 

@@ -153,4 +153,8 @@ def test_experiment_on_the_wrong_config_is_refused(arguments, cause, tmp_path, c
 @pytest.mark.filterwarnings("ignore:No neuron fired")
 def test_timing_section_runs():
     rows = [*timing.run(Options("cpu", None, quick=True))]
-    assert [row.baseline for row in rows] == ["dense NumPy step loop", "10 x our time above"]
+    assert [row.baseline for row in rows] == [
+        "dense NumPy step loop",
+        "10 x our time above",
+        "the awake training before them",
+    ]

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from avalanche.logging import TensorboardLogger
 from avalanche.models import IncrementalClassifier
 from avalanche.training import AGEM, DER, EWC, GDumb, ICaRL, JointTraining, Naive, Replay
 from avalanche.training.plugins import EvaluationPlugin
+from five_strategies import build
 from helpers import accuracy, benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
 from sklearn.datasets import load_digits
 from sleep_helpers import mlp, sleep_for
@@ -25,6 +27,11 @@ def stock(kind, model, plugins, lr=0.05, **options):
         parts = {"feature_extractor": model[:-1], "classifier": model[-1], "buffer_transform": None}
         return ICaRL(**parts, memory_size=12, fixed_memory=True, **common)
     return kind(model=model, criterion=nn.CrossEntropyLoss(), **common, **options)
+
+
+def class_means(benchmark):
+    x, y = tensors_of(*benchmark.train_stream)
+    return torch.stack([x[y == label].mean(0) for label in y.unique()])
 
 
 def principal_components(x):
@@ -48,7 +55,7 @@ def test_default_sleep_recovers_forgotten_digits(features):
         strategy = sleep_for(mlp(64, 200, 10), lr=0.1, train_epochs=4, **options)
         strategy.train(benchmark.train_stream)
         scores.append(accuracy(strategy, benchmark.test_stream))
-    assert scores[0] > scores[1] + 0.1
+    assert scores[0] > 0.7 > 0.4 > scores[1]
 
 
 def test_sleep_without_plasticity_is_naive_training():
@@ -71,21 +78,16 @@ def test_sleep_without_plasticity_is_naive_training():
         (DER, {"mem_size": 24}),
         (AGEM, {"patterns_per_exp": 8}),
         (EWC, {"ewc_lambda": 0.1}),
-        (ICaRL, {}),
     ],
 )
 def test_plugin_joins_avalanches_strategies_and_averages_only_the_stream(kind, options):
     benchmark, plugin = blob_benchmark(((0, 1, 2), (3, 4)), per_class=16), SleepPlugin(steps=100)
     stock(kind, mlp(12, 20, 5), [plugin], **options).train(benchmark.train_stream)
-    assert [report.weight_change > 0 for report in plugin.reports] == [True, True]
-    x = tensors_of(*benchmark.train_stream)[0]
-    torch.testing.assert_close(plugin.statistics.mean, x.mean(0))
-    # A twentieth of 48 or 32 values lies below the third or the second lowest.
-    lows = [x[:48].kthvalue(3, 0).values, x[48:].kthvalue(2, 0).values]
-    assert torch.equal(plugin.statistics.floor, torch.minimum(*lows).clamp(max=0))
+    assert [report.spikes > 0 for report in plugin.reports] == [True, True]
+    torch.testing.assert_close(plugin.statistics.means, class_means(benchmark))
 
 
-@pytest.mark.parametrize("method", [baselines.Naive, baselines.ER, baselines.ICaRL])
+@pytest.mark.parametrize("method", [baselines.Naive, baselines.ER])
 def test_plugin_joins_this_packages_baselines_and_is_counted(method):
     sizes, plugin = [], SleepPlugin(steps=100)
     for plugins in ([], [plugin]):
@@ -95,14 +97,32 @@ def test_plugin_joins_this_packages_baselines_and_is_counted(method):
         strategy.train(blob_benchmark().train_stream)
         sizes.append(strategy.memory_bytes)
     assert plugin.reports[0].weight_change > 0
-    assert sizes[1] - sizes[0] == 2 * 12 * 4
+    # Six means, twelve modes and the variance; and a label and a count for each class.
+    assert sizes[1] - sizes[0] == (6 + 12 + 1) * 12 * 4 + 6 * 16
+
+
+@pytest.mark.parametrize("kind", [ICaRL, baselines.ICaRL])
+def test_icarl_is_left_alone_unless_the_authors_rule_is_asked_for(kind):
+    def trained(*plugins):
+        model = mlp(12, 20, 6)
+        if kind is ICaRL:
+            strategy = stock(kind, model, [*plugins])
+        else:
+            optimizer = torch.optim.SGD(model.parameters(), 0.05)
+            strategy = kind(model=model, optimizer=optimizer, plugins=[*plugins], evaluator=None, mem_size=12)
+        strategy.train(blob_benchmark(per_class=16).train_stream[:2])
+        return model
+
+    with pytest.warns(UserWarning, match="does not answer with its output layer"):
+        assert same_weights(trained(SleepPlugin()), awake := trained())
+    assert not same_weights(trained(SleepPlugin(thresholds=0.2)), awake)
 
 
 def test_joint_training_sleeps_on_all_its_data():
     benchmark, plugin = blob_benchmark(), SleepPlugin(when="end", steps=100)
     stock(JointTraining, mlp(12, 20, 6), [plugin]).train(benchmark.train_stream)
     assert plugin.reports
-    torch.testing.assert_close(plugin.statistics.mean, tensors_of(*benchmark.train_stream)[0].mean(0))
+    torch.testing.assert_close(plugin.statistics.means, class_means(benchmark))
 
 
 @pytest.mark.filterwarnings("error:when='end'")
@@ -152,30 +172,33 @@ def test_end_means_the_end_of_the_whole_stream_when_it_is_learned_in_slices():
     assert strategy.sleep_plugin.reports
 
 
-def test_phases_lengthen_by_extra_steps():
-    strategy = sleep_for(mlp(12, 20, 6), steps=100, extra_steps=50)
+@pytest.mark.parametrize(("options", "steps"), [({}, 6 * 200), ({"thresholds": 0.2}, 200)])
+def test_phases_lengthen_by_extra_steps(options, steps):
+    strategy = sleep_for(mlp(12, 20, 6), steps=100, extra_steps=50, **options)
     strategy.train(blob_benchmark().train_stream)
     report = strategy.sleep_plugin.reports[0]
-    assert report.spikes / report.firing_rate / 20 == pytest.approx(200)
+    assert report.spikes / report.firing_rate / 20 == pytest.approx(steps)
 
 
-@pytest.mark.parametrize(("shift", "stimulus", "vectors"), [(9, "mean", 1), (0, "mean", 2), (9, "active", 2)])
-def test_memory_is_a_vector_for_each_statistic(shift, stimulus, vectors):
-    x, y = blobs(range(4))
-    benchmark = benchmark_of(dataset_of(x + shift, y), dataset_of(x, y), [(0, 1), (2, 3)])
-    strategy = sleep_for(mlp(12, 20, 4), lr=1e-3, stimulus=stimulus)
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"thresholds": 0.2}, 12 * 4),
+        ({"thresholds": 0.2, "stimulus": "active"}, 2 * 12 * 4),
+        ({"noise_modes": 3}, (4 + 3 + 1) * 12 * 4 + 4 * 16),
+        ({"noise_modes": 0}, (4 + 1) * 12 * 4 + 4 * 16),
+    ],
+)
+def test_all_that_is_kept_is_counted(options, size):
+    benchmark, strategy = blob_benchmark([(0, 1), (2, 3)]), sleep_for(mlp(12, 20, 4), **options)
     strategy.train(benchmark.train_stream)
     kept = [
         value for value in strategy.sleep_plugin.state_dict()["statistics"].values() if torch.is_tensor(value)
     ]
-    assert (
-        strategy.memory_bytes == sum(value.untyped_storage().nbytes() for value in kept) == vectors * 12 * 4
-    )
+    assert strategy.memory_bytes == sum(value.untyped_storage().nbytes() for value in kept) == size
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"when": "end", "stimulus": "active"}, {"thresholds": 0.2, "stimulus": "window"}]
-)
+@pytest.mark.parametrize("options", [{}, {"when": "end"}, {"thresholds": 0.2, "stimulus": "active"}])
 def test_resumed_run_equals_an_unbroken_one(options, tmp_path):
     episodes = blob_benchmark().train_stream
     unbroken = sleep_for(mlp(12, 20, 6), extra_steps=10, **options)
@@ -191,16 +214,34 @@ def test_resumed_run_equals_an_unbroken_one(options, tmp_path):
     assert same_weights(resumed.model, unbroken.model)
 
 
-def test_checkpoint_without_the_statistics_for_the_stimulus_is_refused(tmp_path):
-    strategy = sleep_for(mlp(12, 20, 6))
+@pytest.mark.parametrize(
+    ("saved", "cause"), [({"thresholds": 0.2}, "without stimulus='active'"), ({}, "without thresholds")]
+)
+def test_checkpoint_without_the_statistics_for_the_stimulus_is_refused(saved, cause, tmp_path):
+    strategy = sleep_for(mlp(12, 20, 6), **saved)
     strategy.train(blob_benchmark().train_stream[0])
     save_checkpoint(strategy, tmp_path / "sleep.pt")
-    with pytest.raises(ValueError, match="without stimulus='active'"):
-        load_checkpoint(sleep_for(mlp(12, 20, 6), stimulus="active"), tmp_path / "sleep.pt")
+    with pytest.raises(ValueError, match=cause):
+        load_checkpoint(sleep_for(mlp(12, 20, 6), thresholds=0.2, stimulus="active"), tmp_path / "sleep.pt")
+
+
+def test_a_checkpoint_without_class_means_says_so_and_regains_them_from_a_few_samples():
+    strategy = build("Sleep")
+    with pytest.warns(UserWarning, match="none for each class"):
+        load_checkpoint(strategy, Path(__file__).parents[1] / "stored" / "format-1" / "Sleep.pt")
+    x, y = map(torch.cat, zip(blobs(range(4), per_class=3), blobs((4, 5)), strict=True))
+    benchmark = benchmark_of(dataset_of(x, y), dataset_of(*blobs(range(6), seed=1)), [range(6)])
+    strategy.train(benchmark.train_stream)
+    assert accuracy(strategy, benchmark.test_stream) > 0.9
+
+
+def test_settings_that_the_rule_does_not_read_are_named():
+    with pytest.warns(UserWarning, match="does not read stimulus, kept_activity"):
+        SleepPlugin(stimulus="window", kept_activity=(0.7, 0))
 
 
 def test_failed_sleep_names_the_episode_and_leaves_earlier_ones_intact():
-    strategy, episodes = sleep_for(mlp(12, 20, 6)), blob_benchmark().train_stream
+    strategy, episodes = sleep_for(mlp(12, 20, 6), thresholds=0.2), blob_benchmark().train_stream
     strategy.train(episodes[0])
     model, mean = copy.deepcopy(strategy.model), strategy.sleep_plugin.statistics.mean.clone()
     strategy.sleep_plugin.settings = SleepSettings(thresholds=0.1, increase=3e38, decrease=3e38)
@@ -219,7 +260,7 @@ def test_plugin_stops_a_stock_strategy_that_went_non_finite(value, lr, cause):
     benchmark, plugin = benchmark_of(dataset_of(x, y), dataset_of(x, y), [(0, 1)]), SleepPlugin()
     with pytest.raises(ValueError, match=f"{cause}.*episode 1"):
         stock(Naive, mlp(12, 20, 2), [plugin], lr=lr).train(benchmark.train_stream[0])
-    assert plugin.statistics.count == 0
+    assert plugin.memory_bytes == 0
 
 
 def test_unsuitable_model_is_refused_before_training():
@@ -252,6 +293,7 @@ def test_rates_and_weight_changes_reach_tensorboard(tmp_path):
         ({"input_rate": float("nan")}, "input_rate=nan"),
         ({"decay": [0.9, 1.0]}, r"decay=\[0.9, 1.0\]: .* less than 1"),
         ({"decay": 1}, "decay=1: .* less than 1"),
+        ({"noise_modes": -1}, "noise_modes=-1"),
         ({"steps": True}, "steps=True"),
         ({"extra_steps": 0.5}, "extra_steps=0.5"),
         ({"layers": []}, "list of module names"),

@@ -66,9 +66,7 @@ def assert_learns(name, strategy, benchmark, **train_options):
         *earlier, newest = (recalls(strategy, test) for test in list(benchmark.test_stream)[:count])
         assert min(newest.values()) > 0.5, f"episode {count}: {newest}"
         for found in () if name in FORGET_BY_DESIGN else earlier:
-            # Sleep stores no samples, and brings back a part of each episode.
-            kept = max(found.values()) if name == "Sleep" else min(found.values())
-            assert kept > 0.5, f"after episode {count}: {found}"
+            assert min(found.values()) > 0.5, f"after episode {count}: {found}"
 
 
 def small(episodes=EPISODES, **options):

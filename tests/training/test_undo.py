@@ -93,7 +93,9 @@ class FailsAtTheEnd(SupervisedPlugin):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("FDR", {}), ("Sleep", {"layers": ["0", "2", "4"]})], ids=["unfrozen", "slept"]
+    ("name", "settings"),
+    [("FDR", {}), ("Sleep", {"layers": ["0", "2", "4"], "thresholds": 0.2})],
+    ids=["unfrozen", "slept"],
 )
 def test_frozen_weights_that_an_episode_changes_are_undone_too(name, settings):
     model, failure = with_frozen_front(), FailsAtTheEnd(unfreezes=not settings)

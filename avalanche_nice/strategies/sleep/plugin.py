@@ -12,10 +12,10 @@ from avalanche.training import JointTraining
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from avalanche_nice.sleep.conversion import LayerReport, observe, sleep_head
+from avalanche_nice.sleep.conversion import LayerReport, new_statistics, sleep_head
 from avalanche_nice.sleep.head import find_head
+from avalanche_nice.sleep.observation import Values, changeable_values, observe
 from avalanche_nice.sleep.settings import SleepSettings
-from avalanche_nice.sleep.stimulus import InputStatistics
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.metrics import publish
 from avalanche_nice.training.checks import NonFiniteError
@@ -40,17 +40,24 @@ class SleepPlugin(SupervisedPlugin):
         super().__init__()
         self.when = validated_setting("when", when, Literal["each", "end"])
         self.settings = SleepSettings(**settings)
-        self.statistics = InputStatistics(tracks_peak=self.settings.stimulus == "active")
+        self.statistics = new_statistics(self.settings)
         self.rewritten_layers = self.settings.layers or ()
         self._frozen_modes = FrozenModes()
         self.episodes = 0
         self.seed = derived_generator().initial_seed()
         # Of the latest sleep phase.
         self.reports: list[LayerReport] = []
+        # The model as the class means know it; empty between episodes.
+        self._earlier: Values = ()
 
     @property
     def memory_bytes(self) -> int:
         return self.statistics.memory_bytes
+
+    def before_train_dataset_adaptation(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        # The earliest hook of an episode: GDumb resets the model in it.
+        has_means = self.memory_bytes and not self.settings.is_published
+        self._earlier = changeable_values(_model_of(strategy)) if has_means else ()
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         """Refuse now what would fail after the awake training."""
@@ -68,6 +75,13 @@ class SleepPlugin(SupervisedPlugin):
         self._frozen_modes.follow(strategy.model)
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if hasattr(strategy.model, "eval_classifier") and not self.settings.is_published:
+            warnings.warn(
+                f"{type(strategy).__name__} does not answer with its output layer, so sleep cannot tell "
+                "whether it helps, and leaves the model as it is.",
+                stacklevel=2,
+            )
+            return
         try:
             self._observe_and_sleep(strategy)
         except NonFiniteError as error:
@@ -88,6 +102,7 @@ class SleepPlugin(SupervisedPlugin):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.statistics.load_state_dict(state["statistics"])
         self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
+        self._earlier = ()
 
     def _observe_and_sleep(self, strategy: SupervisedTemplate) -> None:
         settings, (samples, is_due) = self.settings, self._episode(strategy)
@@ -95,14 +110,17 @@ class SleepPlugin(SupervisedPlugin):
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)
         batch_size = max(strategy.train_mb_size, strategy.eval_mb_size)
-        observation = observe(head, samples, batch_size, statistics, is_due and not settings.is_calibrated)
+        earlier, self._earlier = self._earlier, ()
+        observation = observe(head, samples, batch_size, is_due and settings.is_published, earlier)
+        statistics.update(observation)
         if is_due:
-            steps = settings.steps + self.episodes * settings.extra_steps
+            steps = settings.steps_after(self.episodes)
             rng = np.random.default_rng([self.seed, self.episodes])
             self.reports = sleep_head(head, statistics, observation, settings, steps, rng)
             for report in self.reports:
                 for figure in ("firing_rate", "active_share", "weight_change"):
                     publish(strategy, f"Sleep/{figure}/{report.name}", getattr(report, figure), self.episodes)
+            publish(strategy, "Sleep/kept_share", self.reports[0].kept_share, self.episodes)
         self.statistics = statistics
 
     def _episode(self, strategy: SupervisedTemplate) -> tuple[Samples, bool]:

@@ -23,6 +23,8 @@ from avalanche_nice.strategies.sleep import Sleep
 # Five bits are shared; the other five are divided between the two.
 VECTORS = torch.tensor([[1.0, 1, 1, 1, 1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 0, 0, 0, 1, 1]])
 N_SEEDS = 100
+# The authors' rule, at the one of six settings that emptied C most often on seeds 100 to 139.
+SETTINGS: dict[str, Any] = {"thresholds": 1, "increase": 0.01, "decrease": 0.01}
 _OUTCOMES = ("first forgotten", "both right", "C is empty")
 
 
@@ -42,6 +44,7 @@ def case_study(study: Study) -> Finding:
             train_epochs=4,
             evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
             when="end",
+            **SETTINGS,
         )
         models = train_with_snapshots(strategy, benchmark.train_stream)
         for moment, phase in zip(SLEEP_COLOURS, ("T2", "S2"), strict=True):
