@@ -33,7 +33,7 @@ class SLDA(Peer):
     """
 
     @checks_settings
-    def __init__(self, *, shrinkage: float = 0.1, normalize: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *, shrinkage: float = 0.3, normalize: bool = True, **kwargs: Any) -> None:
         super().__init__(
             head=SLDAHead(validated_setting("shrinkage", shrinkage, _Share), normalize), **kwargs
         )
@@ -49,7 +49,7 @@ class FeCAM(Peer):
 
     @checks_settings
     def __init__(
-        self, *, tukey: bool = False, shrink1: Positive = 1.0, shrink2: NonNegative = 1.0, **kwargs: Any
+        self, *, tukey: bool = True, shrink1: Positive = 1.0, shrink2: NonNegative = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(head=FeCAMHead(tukey, shrink1, shrink2), **kwargs)
 
