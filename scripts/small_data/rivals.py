@@ -1,10 +1,13 @@
 """Simple classifiers that see all the training data at once. Each gives its variants' answers by name."""
 
+import copy
 from collections.abc import Callable
 
 import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
+
+from avalanche_nice.baselines.peers.ranpac import RanPACHead
 
 Rival = Callable[[Tensor, Tensor, Tensor], dict[object, Tensor]]
 
@@ -31,16 +34,14 @@ def logistic_regression(x: Tensor, y: Tensor, queries: Tensor) -> dict[object, T
 
 
 def ranpac(x: Tensor, y: Tensor, queries: Tensor) -> dict[object, Tensor]:
-    """RanPAC's head (McDonnell et al., 2023): ridge regression on rectified random projections."""
-    projection = torch.randn(x.shape[1], RANPAC_COLUMNS)
-    seen, asked = (x @ projection).relu(), (queries @ projection).relu()
-    targets, unit = nn.functional.one_hot(y).float(), 10 ** seen.square().sum(0).mean().log10().round()
-    # The same solution from the smaller of the two Gram matrices.
-    is_dual = len(seen) < RANPAC_COLUMNS
-    gram, sums = (seen @ seen.T, targets) if is_dual else (seen.T @ seen, seen.T @ targets)
-    asked = asked @ seen.T if is_dual else asked
-    factors = {ridge: gram + ridge * unit * torch.eye(len(gram)) for ridge in (0.1, 1, 10, 100)}
-    return {ridge: (asked @ torch.linalg.solve(each, sums)).argmax(1) for ridge, each in factors.items()}
+    torch.manual_seed(0)
+    head, guesses = RanPACHead(RANPAC_COLUMNS, ridge=1.0), {}
+    head.learn(x, y)
+    for ridge in (0.03, 0.1, 0.3, 1.0):
+        variant = copy.copy(head)
+        variant.ridge = ridge
+        guesses[ridge] = torch.tensor(head.labels)[variant.scores(queries).argmax(1)]
+    return guesses
 
 
 def _scalings(x: Tensor, queries: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
