@@ -58,6 +58,8 @@ class Examples:
     name: str = ""
     label_origin: str = ""
     notes: tuple[str, ...] = ()
+    # For a report, the names of a standard set's numbered classes.
+    titles: dict[str, str] = field(default_factory=dict)
     # Of what went into a backbone, whose last bits vary with the device and the threads.
     raw_digest: str = ""
     # For inputs of which only some have gone through a backbone.

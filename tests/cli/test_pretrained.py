@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from commands import results, run, saved_run
 from tiny_backbones import COLOURS, TOPICS, messages, photos
 
@@ -82,3 +83,19 @@ def test_texts_are_kept_too_and_a_damaged_cache_is_named(batches, backbone):
 def test_a_backbone_with_a_fixed_size_says_so(batches, backbone):
     with pytest.raises(ValueError, match=r"cannot read images of 24 x 24.*its own 16 x 16"):
         load_source(DataSettings(source="colours.npz", backbone=str(backbone("vit")), image_size=24))
+
+
+@pytest.mark.parametrize("method", ["slda", "fecam", "ranpac"])
+def test_a_peer_on_a_network_takes_returning_classes_and_exports(project, method):
+    changes = "stream=repetition scheduler=cosine settings.ranpac.width=100 epochs=1"
+    assert run(f"compare small.yaml --out out --methods {method} --set {changes}") == 0
+    assert run("export", saved_run("out", method), "--out", "model.pt2") == 0
+    x = torch.tensor(np.loadtxt("animals.csv", np.float32, delimiter=",", skiprows=1, usecols=range(12)))
+    answers = torch.export.load("model.pt2").module()(x).argmax(1)
+    assert answers.tolist() == np.arange(6).repeat(30).tolist()
+
+
+def test_a_peer_whose_network_trains_is_refused_an_online_stream(project, capsys):
+    command = "compare small.yaml --out out --methods ncm --set stream.online_batch=16"
+    assert run(command) == 1 and "where episodes end" in capsys.readouterr().err
+    assert run(command, "model.hidden=[]") == 0 and results("out")["accuracy"].item() == 100

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import results, run
+from helpers import write_mnist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -57,3 +58,13 @@ def test_classes_go_by_their_names_which_stay_text(n_classes):
     assert re.search(r"\| =a\\\|b +\| +100.0 \|", markdown) and "<script>" not in page + markdown
     assert pictures() == ["1_confusions_1"] * (n_classes > 20)
     assert ("class=matrix" in page) == (n_classes <= 20)
+
+
+def test_a_standard_sets_classes_get_their_names(project):
+    write_mnist(project)
+    (project / "MNIST").rename("FashionMNIST")
+    assert (
+        run("compare small.yaml --out out --methods joint --data-root . --set data.source=fashion epochs=1")
+        == 0
+    )
+    assert "| 9 Ankle boot " in Path("out/tables.md").read_text(encoding="utf-8")

@@ -68,7 +68,9 @@ def test_cifar_is_standardised_by_channel(tmp_path, monkeypatch, name, classes, 
     # torchvision checks the real files' checksums, so its reader is replaced.
     images = (np.random.default_rng(0).random((classes, 32, 32, 3)) * [50, 100, 250]).astype(np.uint8)
     monkeypatch.setattr(
-        datasets, name.upper(), lambda *_, **__: SimpleNamespace(data=images, targets=range(classes))
+        datasets,
+        name.upper(),
+        lambda *_, **__: SimpleNamespace(data=images, targets=range(classes), classes=["thing"] * classes),
     )
     stream = stream_of(name, tmp_path)
     x = stream.scaling.read(stream.train.inputs, slice(None))

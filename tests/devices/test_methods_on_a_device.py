@@ -21,6 +21,10 @@ BASELINES = {
     "GDumb": {"mem_size": 20, "cutmix_alpha": 1.0},
     "AGEM": {"mem_size": 20, "n_experiences": 3},
     "ICaRL": {"mem_size": 20},
+    "NCM": {},
+    "SLDA": {},
+    "FeCAM": {},
+    "RanPAC": {"width": 50, "ridge": 0.1},
 }
 
 

@@ -4,6 +4,7 @@ Each reader imports its own library, so that reading a user's file waits for non
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,9 @@ def _digits(settings: DataSettings, seed: int) -> Source:
     return Source(_examples(np.round(digits.images[:, None] * 255 / 16).astype(np.uint8), digits.target))
 
 
-def _torchvision(name: str, **keywords: Any) -> Callable[[DataSettings, int], Source]:
+def _torchvision(
+    name: str, has_titles: bool = False, **keywords: Any
+) -> Callable[[DataSettings, int], Source]:
     def read(settings: DataSettings, seed: int) -> Source:
         from torchvision import datasets
 
@@ -35,7 +38,8 @@ def _torchvision(name: str, **keywords: Any) -> Callable[[DataSettings, int], So
             dataset = getattr(datasets, name)(_root(settings), train=train, download=True, **keywords)
             images = np.asarray(dataset.data)
             images = images[:, None] if images.ndim == 3 else np.moveaxis(images, -1, 1).copy()
-            parts.append(_examples(images, dataset.targets))
+            titles = {str(k): f"{k} {each}" for k, each in enumerate(dataset.classes if has_titles else ())}
+            parts.append(replace(_examples(images, dataset.targets), titles=titles))
         return Source(parts[0], parts[1])
 
     return read
@@ -100,10 +104,10 @@ def _root(settings: DataSettings) -> Path:
 READERS = {
     "digits": _digits,
     "mnist": _torchvision("MNIST"),
-    "fashion": _torchvision("FashionMNIST"),
+    "fashion": _torchvision("FashionMNIST", has_titles=True),
     "emnist": _emnist_letters,
-    "cifar10": _torchvision("CIFAR10"),
-    "cifar100": _torchvision("CIFAR100"),
+    "cifar10": _torchvision("CIFAR10", has_titles=True),
+    "cifar100": _torchvision("CIFAR100", has_titles=True),
     "tiny-imagenet": _tiny_imagenet,
     "patches": _patches,
     "cub200": _cub200,

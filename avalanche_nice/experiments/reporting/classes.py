@@ -30,8 +30,9 @@ def confusions_by_row(records: list[Record]) -> dict[str, Confusions]:
 
 
 def accuracy_by_class(rows: dict[str, Confusions]) -> pd.DataFrame:
-    """A column for each row of the overview, and the classes in the order in which the best one met them."""
+    """A column for each row of the overview, and the classes from the hardest to the easiest."""
     table = pd.concat({row: each.by_class()["accuracy"] for row, each in rows.items()}, axis=1)
+    table = table.loc[table.mean(axis=1).sort_values(kind="stable").index]
     return table.rename_axis("class").reset_index(allow_duplicates=True)
 
 

@@ -96,7 +96,8 @@ def accuracy_over_episodes(records: list[Record]) -> Figure:
                 (handles[method],) = axes.plot(curve["mean"], clip_on=False, **style)
                 low, high = curve["mean"] - curve["std"], curve["mean"] + curve["std"]
                 axes.fill_between(curve.index, low, high, color=style["color"], alpha=0.15, linewidth=0)
-            axes.set(xlabel="Episodes learned", ylim=(0, 101), title=f"Budget x{budget:g}" if budget else "")
+            axes.set(xlabel="Episodes learned", ylim=_limits(points["accuracy"]))
+            axes.set_title(f"Budget x{budget:g}" if len(budgets) > 1 else "")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         figure.axes[0].set_ylabel("Accuracy on the classes seen (%)")
         add_legend(figure, {method: handles[method] for method in methods})
@@ -122,7 +123,7 @@ def accuracy_against(records: list[Record], cost: str) -> Figure:
                 line = axes.axhline(accuracy.mean().mean(), color=style["color"], linestyle="--", linewidth=1)
                 handles[f"{method} (no memory)"] = line
         label = "Memory kept (bytes)" if cost == "memory_bytes" else "Training time (s)"
-        axes.set(xlabel=label, ylabel="Final accuracy (%)", ylim=(0, 101))
+        axes.set(xlabel=label, ylabel="Final accuracy (%)", ylim=_limits(results["accuracy"]))
         _use_log_axis(
             axes,
             results[cost][results[cost] > 0],
@@ -182,6 +183,12 @@ def _ranked(records: list[Record]) -> list[str]:
         .sort_values(ascending=False)
         .index.tolist()
     )
+
+
+def _limits(accuracies: pd.Series) -> tuple[float, float]:
+    """The tens around them, so that methods that lie close together can be told apart."""
+    low, high = 10 * math.floor(accuracies.min() / 10 - 0.1), 10 * math.ceil(accuracies.max() / 10 + 0.1)
+    return max(low, 0), min(high, 101)
 
 
 def _use_log_axis(axes: Axes, values: pd.Series, formatter: Any) -> None:

@@ -38,9 +38,11 @@ p, li, summary {{ overflow-wrap: anywhere }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .4rem 0 }}
 th, td {{ padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e5e5e5; white-space: nowrap }}
 th:first-child, td:first-child, .text th, .text td, .mistakes :is(th, td):nth-child(2) {{ text-align: left }}
-.text td:last-child {{ white-space: normal }}
-.classes td:first-child, .mistakes td {{ white-space: normal; max-width: 18rem; overflow-wrap: break-word }}
-.classes .table {{ display: inline-block; max-height: 26rem }}
+.text td {{ white-space: normal; vertical-align: top }}
+.text td:first-child {{ white-space: nowrap }}
+.classes td:first-child, .mistakes td {{ white-space: normal; max-width: 12rem; overflow-wrap: break-word }}
+.classes .table {{ display: inline-block; max-height: 27.2rem; border: 1px solid #ccc }}
+.classes table {{ margin: 0 }}
 .classes th {{ position: sticky; top: 0; background: #fff }}
 .matrix {{ font-size: 13px }}
 .matrix :is(th, td) {{ padding: .2rem .4rem; border: 0; font-weight: 400; text-align: right }}
@@ -90,10 +92,10 @@ def write_report(out: Path) -> str:
                 table = tables.rounded(classes.accuracy_by_class(confusions))
                 title = tables.markdown_text(printable(f"{dataset}: accuracy by class (%)"))
                 markdown.append(f"## {title}\n\n{tables.as_markdown(table)}")
-                page += [
-                    "<h3>Accuracy by class (%)</h3>",
-                    f"<div class=classes>{tables.as_html(table)}</div>",
-                ]
+                page.append(
+                    f"<h3>Accuracy by class (%)</h3><p>All {len(table)} classes, the hardest first.</p>"
+                )
+                page.append(f"<div class=classes>{tables.as_html(table)}</div>")
                 page += _mistakes(confusions, out / "figures", number)
             page += ["<h3>Settings</h3>", f"<div class=text>{tables.as_html(_settings(own))}</div>"]
         write_file(out / "tables.md", "\n\n".join(markdown) + "\n")

@@ -95,7 +95,10 @@ def perform(
             if tracers:
                 scores["trace"] = tracers[0].points
             if index == len(episodes) - 1:
-                scores["answers"] = scoreboard.answers(stream.class_names)
+                titles = stream.split.train.examples.titles
+                scores["answers"] = scoreboard.answers(
+                    [titles.get(each, each) for each in stream.class_names]
+                )
             history.append(scores | journal.take() | _scores(run, strategy, scoreboard, row, history))
             if checkpoint:
                 saved.save(checkpoint, history=history)

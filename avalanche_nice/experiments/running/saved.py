@@ -57,6 +57,8 @@ class SavedRun(Model):
         )
 
     def as_module(self) -> nn.Module:
+        # A peer solves for its weights at its first answer, which an exporter cannot follow.
+        self.strategy.predict(torch.zeros(1, *self.about.input_format.shape))
         return _Scores(self.strategy)
 
     def _observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
