@@ -34,7 +34,6 @@ def logistic_regression(x: Tensor, y: Tensor, queries: Tensor) -> dict[object, T
 
 
 def ranpac(x: Tensor, y: Tensor, queries: Tensor) -> dict[object, Tensor]:
-    torch.manual_seed(0)
     head, guesses = RanPACHead(RANPAC_COLUMNS, ridge=1.0), {}
     head.learn(x, y)
     for ridge in (0.03, 0.1, 0.3, 1.0):

@@ -84,7 +84,10 @@ def calibration_error(probabilities: Tensor, answers: Tensor) -> float:
 
 def rival_scores(rival: Rival, trains: list[Part], validation: Part, scored: Part) -> float:
     """A rival gets the variant that suits this cell best on the validation part, which NICE never sees."""
-    guesses = [rival(*train, torch.cat([validation[0], scored[0]])) for train in trains]
+    guesses = []
+    for index, train in enumerate(trains):
+        torch.manual_seed(index)
+        guesses.append(rival(*train, torch.cat([validation[0], scored[0]])))
     n = len(validation[1])
     best = max(guesses[0], key=lambda name: sum(accuracy(validation[1], each[name][:n]) for each in guesses))
     return float(np.mean([accuracy(scored[1], each[best][n:]) for each in guesses]))

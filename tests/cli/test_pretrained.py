@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import results, run, saved_run
+from commands import NAMES, results, run, saved_run
 from tiny_backbones import COLOURS, TOPICS, messages, photos
 
 from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.data.sources import load_source
 from avalanche_nice.data.splits import split_source
 from avalanche_nice.experiments.config import plan
+from avalanche_nice.experiments.running.saved import SavedRun
 from avalanche_nice.models.backbones import ImageEncoder, TextEncoder
 
 
@@ -92,7 +93,8 @@ def test_a_peer_on_a_network_takes_returning_classes_and_exports(project, method
     assert run("export", saved_run("out", method), "--out", "model.pt2") == 0
     x = torch.tensor(np.loadtxt("animals.csv", np.float32, delimiter=",", skiprows=1, usecols=range(12)))
     answers = torch.export.load("model.pt2").module()(x).argmax(1)
-    assert answers.tolist() == np.arange(6).repeat(30).tolist()
+    names = np.array(SavedRun.open(saved_run("out", method), "cpu", [], {}).class_names)
+    assert names[answers].tolist() == np.repeat(NAMES, 30).tolist()
 
 
 def test_a_peer_whose_network_trains_is_refused_an_online_stream(project, capsys):

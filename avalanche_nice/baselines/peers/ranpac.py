@@ -71,7 +71,7 @@ class RanPACHead(Head):
         self._add(features, rows)
 
     def _make_scorer(self) -> Scorer:
-        weights = self._solved(self.ridge or 10.0**self.power)
+        weights = self._solved(self.ridge or 10.0**self.power).contiguous()
         return lambda features: self._projected(features) @ weights
 
     def _projected(self, features: Tensor) -> Tensor:

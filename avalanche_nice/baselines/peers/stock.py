@@ -140,7 +140,7 @@ class FeCAMHead(_MeansHead):
         for scatter in self.statistics["scatters"]:
             # A correlation matrix is the same for any multiple of the covariance.
             (correlations,) = rules.apply_cov_transforms({0: _symmetric(scatter, means.shape[1])}).values()
-            inverse = torch.linalg.inv_ex(correlations).inverse
+            inverse = torch.linalg.inv_ex(correlations).inverse.contiguous()
             # A class of one sample has no correlations.
             inverses.append(inverse if inverse.isfinite().all() else torch.eye(len(inverse)).to(inverse))
 
