@@ -21,7 +21,7 @@ CHANGES = {
     "one spread for all": ("records.SPREAD_PRIOR", 1e9),
     "all bytes for the shared covariance": ("records.DIRECTIONS_SHARE", 0.0),
     "a prior that ignores the features' variances": ("shared._VARIANCE_PRIOR", math.inf),
-    "one scale for all columns": ("features._scales", lambda features: features.std()),
+    "one scale for all columns": ("views._scales", lambda features: features.std()),
     "no cross-validation": ("calibration.is_due", lambda old_count, new_count: False),
 }
 

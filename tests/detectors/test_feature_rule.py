@@ -1,9 +1,10 @@
-import torch
+import pytest
 from detector_helpers import layer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avalanche_nice.nice.detectors.features import View, choose_views, later_views
+from avalanche_nice.nice.detectors.features import choose_views, later_views
+from avalanche_nice.nice.detectors.views import View
 from avalanche_nice.nice.network import NEVER
 
 
@@ -45,10 +46,13 @@ def test_hidden_units_need_32_samples_each_in_every_class():
     assert [view.width for view in views] == [8, 10]
 
 
-def test_later_neurons_are_read_on_a_coarser_grid_as_far_as_they_fit():
+# A mixture has 9 cells, and takes 4 bytes and one for each of its 5 channels.
+@pytest.mark.parametrize(("room", "spare_bytes", "count"), [(99, 99, 3), (26, 99, 2), (99, 17, 1)])
+def test_later_neurons_are_mixed_with_episode_ones_as_far_as_they_fit(room, spare_bytes, count):
     layers = [layer("conv", "hidden", 6, 8, 8, episodes=[1, 2, 2, 3, 2, 1])]
-    (view,) = later_views([View("conv", torch.ones(6).bool(), [4, 4])], layers, 2, room=11)
-    assert (view.mask.nonzero()[:, 0].tolist(), view.grid) == ([1, 2], [2, 2])
+    (view,) = later_views([View("conv", layers[0].episodes == 1, [4, 4])], layers, 2, room, spare_bytes)
+    assert (view.mask.nonzero()[:, 0].tolist(), view.grid) == ([0, 1, 2, 4, 5], [3, 3])
+    assert view.n_mixtures == count
 
 
 @given(

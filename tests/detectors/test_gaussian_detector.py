@@ -142,6 +142,18 @@ def test_logits_get_the_weight_that_they_earn(is_telling, least, most):
     assert least <= detector.logit_weights[0] <= most
 
 
+def test_a_given_logit_weight_multiplies_the_odds_across_episodes():
+    found = []
+    for weight in (0, 0.5):
+        torch.manual_seed(0)
+        detector = GaussianDetector(logit_weight=weight)
+        for number in (1, 2):
+            teach(detector, number, [number - 1] * 20, {"x": torch.randn(20, 4)}, memory_per_class=500)
+        scores = answer(detector, [[0], [1]], x=torch.zeros(1, 4), output=torch.tensor([[1.0, 7]]))[0]
+        found.append(float(scores[0, 1] - scores[0, 0]))
+    assert found[1] - found[0] == pytest.approx(3, abs=1e-4)
+
+
 def test_probabilities_match_the_share_of_right_answers():
     detector, episodes = GaussianDetector(), [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
     for number, classes in enumerate(episodes, 1):

@@ -94,10 +94,13 @@ def test_a_link_gives_the_log_densities_of_students_t(sharing):
         Record(1e9, spread, torch.randn(9), torch.randn(k, 9)) for spread, k in ((1, 3), (2, 0), (0.5, 2))
     ]
     shared, x = Shared(1e12, torch.randn(4, 9), torch.rand(9) + 0.5), torch.randn(6, 9)
-    shapes = [
-        each.spread * covariance_of(shared) + (1 - sharing) * each.directions.T @ each.directions
-        for each in records
-    ]
+    shapes = []
+    for each in records:
+        root = torch.linalg.cholesky(each.spread * covariance_of(shared))
+        whitened = each.directions @ root.inverse().T
+        variances, axes = torch.linalg.eigh(whitened.T @ whitened)
+        own = axes * (1 + (1 - sharing) * (variances - 1).clamp(min=0)) @ axes.T
+        shapes.append(root @ own @ root.T)
     densities = [
         multivariate_t(record.mean, shape, likelihood.TAILS).logpdf(x)
         for record, shape in zip(records, shapes, strict=True)
@@ -105,6 +108,20 @@ def test_a_link_gives_the_log_densities_of_students_t(sharing):
     expected = torch.stack(list(map(torch.from_numpy, densities)), 1).float()
     found = Link(records, shared, 0, sharing)(x)[0]
     assert torch.allclose(found.log_softmax(1), expected.log_softmax(1), atol=1e-3)
+
+
+def test_later_features_that_say_nothing_favour_no_episode():
+    """Wider records have fewer directions. All four classes are alike, so each episode should get half."""
+    records, generator = Records(), torch.Generator().manual_seed(0)
+    basis = torch.randn(200, 200) * torch.arange(1, 201)[:, None] ** -0.5 / 6
+
+    def draw(count, width):
+        return torch.cat([torch.randn(count, 200) @ basis, torch.randn(count, width - 200)], 1)
+
+    for labels, width in (((0, 1), 200), ((2, 3), 400)):
+        records.update({label: draw(1000, width) for label in labels}, 8000, generator)
+    scores, _ = Chain(*records.restore(), 1.0, 1.0, None)(draw(1000, 400))
+    assert 0.3 < scores[:, :2].exp().sum(1).mean() < 0.7
 
 
 @given(widths=st.lists(st.integers(2, 6), min_size=1, max_size=6).map(sorted))

@@ -261,6 +261,13 @@ def test_a_file_that_is_no_classifier_is_refused(tmp_path, whole):
             NICEClassifier.load(tmp_path / "other.pt")
 
 
+def test_a_category_that_says_nothing_does_not_hide_small_differences():
+    rng, sizes = np.random.default_rng(0), np.repeat([[24, 86], [300, 300], [10, 48]], 20, 0)
+    birds = pd.DataFrame(sizes * rng.normal(1, 0.05, (60, 2)), columns=["mass", "wing"])
+    birds["sex"], kinds = rng.choice(["m", "f"], 60), np.arange(60) // 20
+    assert NICEClassifier().fit(birds, kinds).score(birds, kinds) == 1
+
+
 def test_a_stored_file_of_format_1_answers_and_goes_on():
     # It learned 20 birds around each of these masses and wings, and a tit that it then forgot.
     classifier = NICEClassifier.load(Path(__file__).parents[1] / "stored" / "classifier-1" / "birds.pt")

@@ -16,14 +16,14 @@ from avalanche_nice.nice.detectors.calibration import Belief
 from avalanche_nice.nice.detectors.features import (
     LATER_BYTES,
     LATER_FEATURES,
+    MIXING_SHARE,
     SAMPLES_PER_LATER_FEATURE,
-    Features,
-    View,
 )
 from avalanche_nice.nice.detectors.likelihood import Chain, tempered
 from avalanche_nice.nice.detectors.migration import from_format_1
 from avalanche_nice.nice.detectors.packing import floats, tensor_bytes
 from avalanche_nice.nice.detectors.records import Record, Records, shift_from
+from avalanche_nice.nice.detectors.views import Features, View
 from avalanche_nice.nice.network import NEVER, Layer, MeanActivation, Tap
 from avalanche_nice.training.checks import NonFiniteError
 
@@ -41,15 +41,23 @@ class GaussianDetector(DecisionRule):
 
     :param sharing: fixes the weight of a class's own directions at 1 - sharing. By default it grows with
         the class's samples.
+    :param logit_weight: adds this multiple of each logit to its class's score, across episodes. That suits
+        logits trained with `turns`. By default they count only within an episode, as far as they have earned.
     :param inputs_only: a control that reads the model's inputs and no neuron.
     :param first_episode_only: a control that reads the inputs and episode 1's hidden neurons, and no logit.
     """
 
     def __init__(
-        self, *, sharing: float | None = None, inputs_only: bool = False, first_episode_only: bool = False
+        self,
+        *,
+        sharing: float | None = None,
+        logit_weight: float | None = None,
+        inputs_only: bool = False,
+        first_episode_only: bool = False,
     ) -> None:
         self.sharing, self.inputs_only, self.first_episode_only = sharing, inputs_only, first_episode_only
-        self._check_sharing()
+        self.logit_weight = logit_weight
+        self._check_settings()
         self.views: list[list[dict[str, Any]]] = []  # Those that each episode added.
         self.records = Records()
         self.belief = Belief.first(0)
@@ -57,11 +65,11 @@ class GaussianDetector(DecisionRule):
 
     def fit(self, episode: Episode) -> None:
         is_new = not self.records.classes.keys() >= set(episode.classes)
-        added = self._choose_views(episode)
-        views = [*map(View.restore, self._stored_views()), *added]
-        taps, width = [view.tap() for view in views], sum(view.width for view in views)
         n_records = len(self.records.classes.keys() | set(episode.classes))
         budget = episode.bytes_per_class * (episode.n_labels or n_records)
+        added = self._choose_views(episode, int(MIXING_SHARE * budget) - self._overhead)
+        views = [*map(View.restore, self._stored_views()), *added]
+        taps, width = [view.tap() for view in views], sum(view.width for view in views)
         self.logit_weights = nn.functional.pad(self.logit_weights, (0, int(is_new)))
         for index, rows in enumerate(_groups(episode, width)):
             parts = [floats(part).cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
@@ -91,7 +99,7 @@ class GaussianDetector(DecisionRule):
             nearest[label] = min(shifts, key=shifts.__getitem__)
             moves += [shifts[nearest[label]]] * (len(rows) - 1)
         share = episode.bytes_per_class * episode.n_labels / (len(self.records.classes) + len(homes))
-        has_room = share - self._overhead / len(self.records.classes) > len(scale.scale) * 3 / 4
+        has_room = share - self._overhead / len(self.records.classes) > x.shape[1] * 3 / 4
         return nearest, has_room and len(moves) >= _LEAST_EVIDENCE and statistics.mean(moves) > FAR
 
     def forget(self, classes: Sequence[int], budget: int) -> None:
@@ -108,14 +116,18 @@ class GaussianDetector(DecisionRule):
         return Features(self._stored_views())
 
     def answerer(self, episodes: Sequence[Sequence[int]]) -> nn.Module:
-        self._check_sharing()
+        self._check_settings()
         chain = Chain(*self.records.restore(), self.belief.ridge, self.belief.temperature, self.sharing)
         order = self.records.columns([label for classes in episodes for label in classes])
-        return _Answer(self.scaler(), chain, order, episodes, self.logit_weights.float())
+        within = self.logit_weights.float() * (self.logit_weight is None)
+        return _Answer(self.scaler(), chain, order, episodes, within, self.logit_weight or 0.0)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("sharing", "inputs_only", "first_episode_only")}
+        return {
+            name: getattr(self, name)
+            for name in ("sharing", "logit_weight", "inputs_only", "first_episode_only")
+        }
 
     @property
     def memory_bytes(self) -> int:
@@ -134,9 +146,11 @@ class GaussianDetector(DecisionRule):
         self.views, self.records = list(state["views"]), Records(**state["records"])
         self.belief, self.logit_weights = Belief(state["belief"]), state["logit_weights"]
 
-    def _check_sharing(self) -> None:
+    def _check_settings(self) -> None:
         if self.sharing is not None and not 0 <= self.sharing <= 1:
             raise ValueError(f"sharing={self.sharing} is out of range; use a value in [0, 1].")
+        if self.logit_weight is not None and not 0 <= self.logit_weight < math.inf:
+            raise ValueError(f"logit_weight={self.logit_weight} is out of range; use a number of at least 0.")
 
     def _stored_views(self) -> list[dict[str, Any]]:
         return [stored for added in self.views for stored in added]
@@ -149,7 +163,7 @@ class GaussianDetector(DecisionRule):
         new = [label for label in episode.classes if label not in self.records.classes]
         return min((int((episode.labels == label).sum()) for label in new), default=0)
 
-    def _choose_views(self, episode: Episode) -> list[View]:
+    def _choose_views(self, episode: Episode, spare_bytes: int) -> list[View]:
         inputs = [layer for layer in episode.layers if layer.role == "input"]
         hidden = [layer for layer in episode.layers if layer.role == "hidden"]
         is_first = not any((layer.episodes < episode.number).any() for layer in hidden)
@@ -159,6 +173,7 @@ class GaussianDetector(DecisionRule):
         if not views or (reads_neurons and is_first):
             layers = inputs + (_living_layers(episode, hidden) if reads_neurons else [])
             chosen = features.choose_views(layers, episode.bytes_per_class, smallest)
+            features.mix_first_views(chosen, layers, spare_bytes)
             return [view for view in chosen if not views or view.layer not in {each.name for each in inputs}]
         if not reads_neurons or self.first_episode_only:
             return []
@@ -167,7 +182,7 @@ class GaussianDetector(DecisionRule):
             (1 + LATER_FEATURES) * sum(view.width for view in first), episode.bytes_per_class / LATER_BYTES
         )
         room = min(int(most) - sum(view.width for view in views), smallest // SAMPLES_PER_LATER_FEATURE)
-        return features.later_views(first, episode.layers, episode.number, room)
+        return features.later_views(first, episode.layers, episode.number, room, spare_bytes)
 
     def _add_views(self, views: list[View], parts: list[Tensor], episode: Episode) -> None:
         inputs = {layer.name for layer in episode.layers if layer.role == "input"}
@@ -213,8 +228,10 @@ class _Answer(nn.Module):
         order: Tensor,
         episodes: Sequence[Sequence[int]],
         logit_weights: Tensor,
+        weight_across: float,
     ) -> None:
         super().__init__()
+        self.weight_across = weight_across
         self.features, self.chain, self.by_episode = features, chain, ByEpisode(episodes)
         self.register_buffer("order", order)
         self.register_buffer(
@@ -223,7 +240,7 @@ class _Answer(nn.Module):
 
     def forward(self, logits: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
         scores, familiarity = self.chain(self.features(parts).clamp(-_LARGEST, _LARGEST))
-        scores = scores.index_select(1, self.order)
+        scores = scores.index_select(1, self.order) + self.weight_across * logits
         within = self.by_episode(scores + self.logit_weights * logits).log_softmax(2)
         return self.by_episode.undo(self.by_episode(scores).logsumexp(2, keepdim=True) + within), familiarity
 

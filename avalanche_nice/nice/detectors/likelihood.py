@@ -21,8 +21,8 @@ _ASTRAY = 30
 class Link(nn.Module):
     """A Student's t density for each record, on the features that `shared` has.
 
-    Class c has the covariance spread_c S + w_c D_c' D_c, with S the shared covariance and D_c its
-    directions. Woodbury's identity, used on both, turns all distances into one matrix product.
+    Class c has the covariance spread_c S, with S the shared one, plus w_c times what its own directions have
+    in excess of that. Woodbury's identity, used on both, turns all distances into one matrix product.
 
     :param sharing: 1 - w_c. By default it falls as the class's samples grow.
     """
@@ -46,7 +46,7 @@ class Link(nn.Module):
         rows, diagonal, prior = shared.regularised(ridge)
         unit = diagonal.rsqrt()
         # In these units S^-1 = I - common' @ common.
-        common = _woodbury(rows * unit, rows * unit)[0]
+        common = _woodbury(rows * unit)
 
         def solved(vectors: Tensor) -> Tensor:
             return vectors - vectors @ common.T @ common
@@ -57,10 +57,13 @@ class Link(nn.Module):
         errors = self.dimensions * spreads * (1 / counts + blurs)
         means = means * _reliability((means * solved(means)).sum(1), errors)[:, None]
 
-        weights = (counts - 1) / (counts - 1 + OWN_PRIOR * width) if sharing is None else 1 - sharing
+        earned = (counts - 1) / (counts - 1 + OWN_PRIOR * width)
+        weights = earned if sharing is None else torch.full_like(counts, 1 - sharing)
         own = nn.utils.rnn.pad_sequence([record.directions[:, :width] for record in records], True)
-        own = own * unit * (weights / spreads).sqrt()[:, None, None]
-        squared, log_volumes = _woodbury(own, solved(own))
+        # Wider records have room for fewer directions, and a class with more than they would have an edge.
+        own = own[:, : max(each.directions.numel() for each in records) // len(records[-1].mean)]
+        own = own * unit / spreads.sqrt()[:, None, None]
+        squared, log_volumes = _excess(own, solved(own), weights)
         linear = -2 * solved(means)
         class_weights = torch.cat([linear[:, None], squared], 1)
         class_biases = -(torch.cat([linear[:, None] / 2, squared], 1) * means[:, None]).sum(2)
@@ -126,7 +129,7 @@ class Chain(nn.Module):
                 reached = reached + shares[:, n_ending:].logsumexp(1, keepdim=True)
         # Embeddings tell the unknown by their angle, and tables and pixels by their distance.
         cosines = nn.functional.normalize(features[:, : self.bearings.shape[1]]) @ self.bearings.T
-        return torch.cat(parts, 1), (results[0][1] - (1 + 1e-4 - cosines).log()).amax(1)
+        return torch.cat(parts, 1), (results[0][1] - (1 + 1e-4 - cosines).log() / 2).amax(1)
 
 
 def tempered(densities: Tensor, temperature: Tensor | float) -> Tensor:
@@ -135,12 +138,18 @@ def tempered(densities: Tensor, temperature: Tensor | float) -> Tensor:
     return -DOUBT * (gaps / DOUBT).log1p()
 
 
-def _woodbury(rows: Tensor, solved: Tensor) -> tuple[Tensor, Tensor]:
-    """P with (A + rows' rows)^-1 = A^-1 - P' P, given rows A^-1; and half the log of the gain in volume."""
-    inner = (solved @ rows.mT).double() + torch.eye(rows.shape[-2])
-    factor = torch.linalg.cholesky(inner).to(rows.dtype)
-    log_volume = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    return torch.linalg.solve_triangular(factor, solved, upper=False), log_volume
+def _woodbury(rows: Tensor) -> Tensor:
+    """P with (I + rows' rows)^-1 = I - P' P."""
+    factor = torch.linalg.cholesky((rows @ rows.T).double() + torch.eye(len(rows))).to(rows.dtype)
+    return torch.linalg.solve_triangular(factor, rows, upper=False)
+
+
+def _excess(own: Tensor, solved: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """P with C^-1 = S^-1 - P' P for each class, given own S^-1; and half the log of its gain in volume."""
+    variances, axes = torch.linalg.eigh((solved @ own.mT).double())  # In units of S.
+    gains = weights[:, None] * (variances - 1).clamp(min=0)
+    factors = axes * (gains / (1 + gains) / variances.clamp(min=1)).sqrt()[:, None]
+    return factors.mT.to(own.dtype) @ solved, gains.log1p().sum(1).to(own.dtype) / 2
 
 
 def _dimensions(shared: Shared, prior_shares: Tensor) -> float:

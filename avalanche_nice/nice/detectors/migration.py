@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from avalanche_nice.nice.detectors.calibration import Belief
-from avalanche_nice.nice.detectors.features import View
 from avalanche_nice.nice.detectors.packing import restored
 from avalanche_nice.nice.detectors.records import Records, usable_spreads
 from avalanche_nice.nice.detectors.shared import Shared
+from avalanche_nice.nice.detectors.views import View
 
 _SAMPLES_PER_LOADING = 8
 _LOGIT_WEIGHT = 0.25
