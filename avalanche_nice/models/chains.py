@@ -1,4 +1,4 @@
-"""Networks without branches: an MLP, and the NICE paper's small CNN and slim VGG11 (supplement A.2)."""
+"""Networks without branches: an MLP, the NICE paper's two CNNs (supplement A.2), and a quicker CNN."""
 
 import math
 from collections.abc import Sequence
@@ -32,11 +32,7 @@ class ConvNet(nn.Module):
     ) -> None:
         super().__init__()
         shrink = 2 ** len(blocks)
-        if len(input_shape) != 3 or min(input_shape[1:]) < shrink:
-            raise ValueError(
-                f"{type(self).__name__} needs images of at least {shrink}x{shrink}, and the inputs have "
-                f"shape {tuple(input_shape)}; set model.name to mlp or auto."
-            )
+        _check_images(self, input_shape, shrink)
         channels, height, width = input_shape
         layers: list[nn.Module] = []
         for block in blocks:
@@ -72,6 +68,34 @@ class SlimVGG11(ConvNet):
         hidden: Sequence[int] = (1024, 1024),
     ) -> None:
         super().__init__(input_shape, num_classes, blocks, hidden)
+
+
+class FastCNN(nn.Module):
+    """Five convolutions with batch norm. Pooling comes before the norm, which saves a CPU much work."""
+
+    def __init__(
+        self, input_shape: Sequence[int] = (3, 32, 32), num_classes: int = 10, width: int = 32
+    ) -> None:
+        super().__init__()
+        _check_images(self, input_shape, 8)
+        layers = [nn.Conv2d(input_shape[0], width, 4, 2, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+        for inputs, outputs in pairwise([width, 2 * width, 2 * width, 4 * width, 4 * width]):
+            layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+            layers += [nn.MaxPool2d(2)] if outputs > inputs else []
+            layers += [nn.BatchNorm2d(outputs), nn.ReLU()]
+        self.features = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.classifier = nn.Linear(4 * width, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.features(x))
+
+
+def _check_images(model: nn.Module, shape: Sequence[int], least_side: int) -> None:
+    if len(shape) != 3 or min(shape[1:]) < least_side:
+        raise ValueError(
+            f"{type(model).__name__} needs images of at least {least_side}x{least_side}, and the inputs have "
+            f"shape {tuple(shape)}; set model.name to mlp or auto."
+        )
 
 
 def _dense_layers(widths: Sequence[int]) -> list[nn.Module]:

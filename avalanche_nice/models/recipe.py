@@ -15,6 +15,7 @@ MODELS = {
     "mlp": "avalanche_nice.models.chains:MLP",
     "small-cnn": "avalanche_nice.models.chains:SmallCNN",
     "slim-vgg11": "avalanche_nice.models.chains:SlimVGG11",
+    "fast-cnn": "avalanche_nice.models.chains:FastCNN",
     "resnet18": "avalanche_nice.models.resnet:ResNet18",
     "sleep-mlp": "avalanche_nice.models.sleep_mlp:SleepMLP",
 }

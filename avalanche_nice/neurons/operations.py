@@ -39,14 +39,16 @@ class Weighted(Parametric):
     def groups(self) -> int:
         return getattr(self.module, "groups", 1)
 
-    def allowed(self, ages: Tensor) -> tuple[Tensor, Tensor]:
-        """The age rule: no younger neuron feeds an older one.
+    def allowed(self, ages: Tensor, shared: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The age rule: no younger neuron feeds an older one. Of the older, only `shared` ones may be read.
 
         Rows of one age and group are alike, so this gives the distinct patterns of allowed columns, and
         each row's pattern.
         """
         distinct, rank = ages[self.labels].unique(return_inverse=True)
-        patterns = ages[self.inputs[0].labels].view(self.groups, 1, -1) >= distinct.view(1, -1, 1)
+        sources = self.inputs[0].labels.view(self.groups, 1, -1)
+        lead = ages[sources] - distinct.view(1, -1, 1)
+        patterns = lead >= 0 if shared is None else (lead == 0) | ((lead > 0) & shared[sources])
         group = torch.arange(self.shape[0]) // (self.shape[0] // self.groups)
         return patterns.flatten(0, 1), group * len(distinct) + rank
 

@@ -1,5 +1,6 @@
 """Cutting a smaller network, with its own copy of the weights, out of a model."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,50 @@ class Slice:
     def write_back(self) -> None:
         for piece in self.pieces:
             piece.write_back()
+
+
+class ColumnSlices(nn.Module):
+    """As a frozen slice's module, for a network whose `columns` read only themselves and `shared` neurons.
+
+    One slice of them all would multiply mostly zeros.
+    """
+
+    def __init__(
+        self, graph: NeuronGraph, columns: Tensor, shared: Tensor, readouts: Sequence[Readout]
+    ) -> None:
+        super().__init__()
+        parts: dict[int, list[Readout]] = defaultdict(list)
+        self.joins = nn.ModuleList()
+        for readout in readouts:
+            owners = columns[readout.operation.labels[readout.channels]]
+            found = owners.unique().tolist()
+            # A result from several columns is put together first, and reduced then.
+            inner, outer = (readout.reduce, None) if len(found) == 1 else (None, readout.reduce)
+            places = [(column, len(parts[column])) for column in found]
+            self.joins.append(_Join(places, owners.argsort(stable=True).argsort(), outer))
+            for column in found:
+                parts[column].append(Readout(readout.operation, readout.channels[owners == column], inner))
+        self.columns = list(parts)
+        self.slices = nn.ModuleList(
+            frozen_slice(graph, shared | (columns == column), own).module for column, own in parts.items()
+        )
+
+    def forward(self, *inlets: Tensor) -> tuple[Tensor, ...]:
+        results = {column: run(*inlets) for column, run in zip(self.columns, self.slices, strict=True)}
+        return tuple(join(results) for join in self.joins)
+
+
+class _Join(nn.Module):
+    order: Tensor
+
+    def __init__(self, places: list[tuple[int, int]], order: Tensor, reduce: nn.Module | None) -> None:
+        super().__init__()
+        self.places, self.reduce = places, reduce or nn.Identity()
+        self.register_buffer("order", order)
+
+    def forward(self, results: dict[int, tuple[Tensor, ...]]) -> Tensor:
+        parts = [results[column][index] for column, index in self.places]
+        return parts[0] if len(parts) == 1 else self.reduce(torch.cat(parts, 1).index_select(1, self.order))
 
 
 def frozen_slice(graph: NeuronGraph, neurons: Tensor, readouts: Sequence[Readout]) -> Slice:

@@ -67,27 +67,34 @@ def top_scorers(scores: Tensor, fraction: float) -> Tensor:
 
 
 @torch.no_grad()
-def cut(graph: NeuronGraph, ages: Tensor) -> None:
-    """Zero every weight from a younger neuron to a learner; older neurons were cut in their time."""
-    for weight, rows, forbidden in _cuts(graph, ages, ages == LEARNING):
+def cut(graph: NeuronGraph, ages: Tensor, shared: Tensor | None = None) -> None:
+    """Zero every weight that a learner may not read; older neurons were cut in their time."""
+    for weight, rows, forbidden in _cuts(graph, ages, ages == LEARNING, shared):
         weight.index_copy_(0, rows, weight.index_select(0, rows).masked_fill_(forbidden, 0))
 
 
-def is_cut(graph: NeuronGraph, ages: Tensor) -> bool:
+@torch.no_grad()
+def make_up_for_cuts(graph: NeuronGraph, ages: Tensor, shared: Tensor | None) -> None:
+    """Give the learners' first weights the size that suits the few inputs left to them."""
+    for weight, rows, forbidden in _cuts(graph, ages, ages == LEARNING, shared):
+        weight[rows] *= (forbidden.numel() / (~forbidden).sum().clamp(min=1)).sqrt()
+
+
+def is_cut(graph: NeuronGraph, ages: Tensor, shared: Tensor | None = None) -> bool:
     return not any(
         weight.index_select(0, rows).masked_fill_(~forbidden, 0).any()
-        for weight, rows, forbidden in _cuts(graph, ages, ages > SPARE)
+        for weight, rows, forbidden in _cuts(graph, ages, ages > SPARE, shared)
     )
 
 
-def training_masks(graph: NeuronGraph, ages: Tensor) -> dict[Tensor, Tensor]:
+def training_masks(graph: NeuronGraph, ages: Tensor, shared: Tensor | None = None) -> dict[Tensor, Tensor]:
     """For each parameter, which entries may change: the learners' biases and uncut incoming weights."""
     masks = {}
     for operation, rows in learning_rows(graph, ages).items():
         for name, weight in operation.module.named_parameters():
             mask = rows
             if isinstance(operation, Weighted) and name == "weight":
-                patterns, pattern_of_row = operation.allowed(ages)
+                patterns, pattern_of_row = operation.allowed(ages, shared)
                 mask = patterns[pattern_of_row] & rows[:, None]
             masks[weight] = _spread(mask, weight)
     return masks
@@ -107,10 +114,12 @@ def _families(graph: NeuronGraph, neurons: Tensor) -> list[Tensor]:
     return [candidates[families == family] for family in families.unique()]
 
 
-def _cuts(graph: NeuronGraph, ages: Tensor, neurons: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _cuts(
+    graph: NeuronGraph, ages: Tensor, neurons: Tensor, shared: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """A weight, some of the rows of `neurons` in it, and the columns that those rows may not read."""
     for layer in graph.weighted:
-        weight, (patterns, pattern_of_row) = layer.module.weight.detach(), layer.allowed(ages)
+        weight, (patterns, pattern_of_row) = layer.module.weight.detach(), layer.allowed(ages, shared)
         is_asked = neurons[layer.labels]
         for index in pattern_of_row[is_asked].unique():
             if not patterns[index].all():

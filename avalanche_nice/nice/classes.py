@@ -15,6 +15,7 @@ class ClassTable:
         self.finished = [list(outputs) for outputs in finished]
         self.aliases = dict(aliases or {})  # The labels of the outputs that were added to the head for them.
         self.routes: dict[int, int] = {}  # The output of each label in the open experience.
+        self.turned: list[int] = []  # Its outputs for turned images, which serve training alone.
 
     @property
     def current(self) -> list[int]:
@@ -52,12 +53,14 @@ class ClassTable:
         """How many labels a head with this many outputs answers for."""
         return max([n_outputs - len(self.aliases), *(label + 1 for row in self.labels for label in row)])
 
-    def open(self, routes: Mapping[int, int]) -> None:
-        self.routes = dict(routes)
+    def open(self, routes: Mapping[int, int], turned: Mapping[int, int] | None = None) -> None:
+        """`turned` maps outputs to labels."""
+        self.routes, self.turned = dict(routes), list(turned or {})
+        self.aliases |= turned or {}
         self.aliases |= {output: label for label, output in routes.items() if self.label_of(output) != label}
 
     def close(self) -> None:
-        self.finished, self.routes = self.episodes, {}
+        self.finished, self.routes, self.turned = self.episodes, {}, []
 
     def remove(self, outputs: Sequence[int]) -> None:
         self.finished = [[output for output in row if output not in outputs] for row in self.finished]

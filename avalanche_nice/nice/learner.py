@@ -20,11 +20,12 @@ from avalanche_nice.nice.growth import Growth, has_incremental_head
 from avalanche_nice.nice.network import NEVER, AgedNetwork
 from avalanche_nice.nice.phases import Phases
 from avalanche_nice.nice.predictor import Predictor
-from avalanche_nice.nice.routing import Plan, plan_experience
+from avalanche_nice.nice.routing import Plan, plan_experience, with_turns
 from avalanche_nice.nice.selection import PROBE_SAMPLES, activation_scores
 from avalanche_nice.nice.steps.compact import Criterion, reason_against_compact_step
 from avalanche_nice.nice.steps.masked import MaskedStep
 from avalanche_nice.nice.steps.statistics import release_statistics
+from avalanche_nice.nice.steps.turns import check_can_turn
 from avalanche_nice.nice.summary import Summary, summarise
 from avalanche_nice.training import checks
 from avalanche_nice.training.augmentation.pipeline import as_augmentation
@@ -63,9 +64,12 @@ class Learner:
         last_episode: int | None = None,
         max_growth: float | None = None,
         least_samples: int = LEAST_SAMPLES,
+        columns: int | None = None,
+        turns: bool = False,
         precision: Precision = "float32",
     ) -> None:
         counts = {"phase_epochs": phase_epochs, "last_episode": last_episode, "least_samples": least_samples}
+        counts["columns"] = columns
         checks.require_at_least(1, **{name: value for name, value in counts.items() if value is not None})
         if not isinstance(activation_fraction, int | float) or not 0 < activation_fraction <= 1:
             raise ValueError(
@@ -77,6 +81,8 @@ class Learner:
         self.activation_fraction = activation_fraction
         self.last_episode = last_episode
         self.least_samples = least_samples
+        self.columns = columns
+        self.turns = turns
         self.precision = checked_precision(precision)
         self.growth = Growth(max_growth)
         self.classes = ClassTable()
@@ -173,17 +179,16 @@ class Learner:
         network, plan = self._attach(samples), self._plan
         if plan is None or plan.routes.keys() != set(samples.labels.unique().tolist()):
             plan = self._plan_for(EpisodeData(network, samples, 0, unaugmented))
-        data = EpisodeData(network, samples, cache_bytes, unaugmented, is_augmented)
+        if self.turns:
+            check_can_turn(samples.example, criterion)
+        data = EpisodeData(network, samples, cache_bytes, unaugmented, is_augmented or bool(plan.turned))
         self._copy_unfrozen_weights()
         if not plan.trains:
             health.warn_of_untrained_front(network, len(samples), self.least_samples)
             self._untrained = data, plan
             return
-        self.classes.open(plan.routes)
-        learners = rule.recruit(network.graph, network.ages, self.classes.current)
-        # The first to train tries all neurons, and is held to its ration when it selects.
-        if network.count_trained_episodes() and self._is_rationed():
-            learners = self._rationed(learners, activation_scores(data, rule.SPARE, PROBE_SAMPLES))
+        self.classes.open(plan.routes, plan.turned)
+        learners = self._first_learners(data)
         # A criterion with class weights does its own balancing.
         balanced = not self._follows_paper and getattr(criterion, "weight", None) is None
         self.phases = Phases(data, self.classes, optimizer, balanced=balanced, precision=self.precision)
@@ -202,6 +207,8 @@ class Learner:
 
     def select(self) -> None:
         """A later phase: only the most active learners go on, and the others become spare again."""
+        if self.columns:
+            return  # A column keeps all its neurons.
         phases = self.require_phases()
         phases.write_back()
         graph, ages = phases.network.graph, phases.network.ages
@@ -385,6 +392,7 @@ class Learner:
         self.growth.load_state_dict(state["growth"])
         if state["input"] is not None:
             self.network = AgedNetwork(self.model, made_up(*state["input"]), state["owners"])
+            self.network.has_columns = bool(self.columns)
             self.network.resume(state.get("front"))
 
     def _open(self, samples: Samples) -> AgedNetwork:
@@ -407,13 +415,28 @@ class Learner:
     def _attach(self, samples: Samples) -> AgedNetwork:
         if self.network is None:
             self.network = AgedNetwork(self.model, samples.example)
+            self.network.has_columns = bool(self.columns)
         elif self.network.model is not self.model:
             raise ValueError("The strategy's model was replaced; NICE's ages belong to the earlier one.")
         self.network.follow_freezing()
         return self.require_network()
 
     def _plan_for(self, data: EpisodeData) -> Plan:
-        return plan_experience(data, self.classes, self.context, self.growth, self.least_samples)
+        plan = plan_experience(data, self.classes, self.context, self.growth, self.least_samples)
+        return with_turns(plan, data.network, self.growth) if self.turns and plan.trains else plan
+
+    def _first_learners(self, data: EpisodeData) -> Tensor:
+        network, n_earlier = data.network, data.network.count_trained_episodes()
+        ages = rule.recruit(network.graph, network.ages, self.classes.current + self.classes.turned)
+        if self.columns:
+            ages = rule.ration(
+                network.graph, ages, torch.zeros(len(ages)), 1 / max(self.columns - n_earlier, 1)
+            )
+            rule.make_up_for_cuts(network.graph, ages, network.shared)
+        # The first to train tries all neurons, and is held to its ration when it selects.
+        elif n_earlier and self._is_rationed():
+            ages = self._rationed(ages, activation_scores(data, rule.SPARE, PROBE_SAMPLES))
+        return ages
 
     @property
     def _follows_paper(self) -> bool:

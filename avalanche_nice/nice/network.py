@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from avalanche_nice.neurons.catalogue import UnsupportedModelError, UntraceableError, is_incremental_head
 from avalanche_nice.neurons.graph import OUTPUT, NeuronGraph, Role
 from avalanche_nice.neurons.parts import INPUT
-from avalanche_nice.neurons.slicing import Readout, channels_last, frozen_slice
+from avalanche_nice.neurons.slicing import ColumnSlices, Readout, channels_last, frozen_slice
 from avalanche_nice.neurons.watching import cuts_of
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.steps.statistics import KeptStatistics
@@ -75,6 +75,7 @@ class AgedNetwork:
 
     analyses = 0
     has_trained_front = False
+    has_columns = False  # Whether each episode reads only the inputs and its own neurons.
 
     def __init__(self, model: nn.Module, example: Tensor, owners: dict[str, Tensor] | None = None) -> None:
         self.model = model
@@ -85,7 +86,7 @@ class AgedNetwork:
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph's linked nodes are too deep to copy, and can be found again.
-        kept = ("model", "input_shape", "input_dtype", "has_trained_front", "_frozen")
+        kept = ("model", "input_shape", "input_dtype", "has_trained_front", "has_columns", "_frozen")
         return {name: getattr(self, name) for name in kept} | {"owners": self.owners_by_layer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -112,6 +113,17 @@ class AgedNetwork:
         self.graph, self.owners, self.ages = graph, owners, ages
         self._layout, self._statistics = _layout(self.model), KeptStatistics(self.model)
         self._other_graphs: dict[tuple[int, ...], NeuronGraph] = {}
+
+    @property
+    def shared(self) -> Tensor | None:
+        """The neurons that later episodes may read, if not all. An input's own norm counts as the input."""
+        return self.graph.pinned | (self.ages == rule.INPUT_AGE) if self.has_columns else None
+
+    @property
+    def readable(self) -> Tensor:
+        """The mature neurons that learners read."""
+        is_mature, shared = self.ages >= rule.MATURE, self.shared
+        return is_mature if shared is None else is_mature & shared
 
     @property
     def is_front_fixed(self) -> bool:
@@ -195,13 +207,15 @@ class AgedNetwork:
         is_same_front = front is None or front["results"] == self.front_state()["results"]
         if not (is_same_front and rule.is_cut(self.graph, self.ages)):
             raise ValueError("it was saved from a model with other layers frozen")
+        if self.has_columns and not rule.is_cut(self.graph, self.ages, self.shared):
+            raise ValueError("it was trained without columns")
         self.has_trained_front = front is not None and front["is_trained"]
 
     def set_ages(self, ages: Tensor) -> None:
         """Change which neurons learn and which are spare, and cut the weights that the age rule forbids."""
         unowned = torch.where(ages == rule.LEARNING, LEARNER, NEVER)
         self.owners, self.ages = torch.where(ages >= rule.MATURE, self.owners, unowned), ages
-        rule.cut(self.graph, ages)
+        rule.cut(self.graph, ages, self.shared)
 
     def mature(self, episode: int) -> None:
         """The learners belong to this episode for good."""
@@ -237,6 +251,8 @@ class AgedNetwork:
             recording = graph.recordings[tap.layer]
             reduce = nn.Sequential(nn.ReLU(), tap.reduce) if recording.needs_relu else tap.reduce
             readouts.append(Readout(recording.operation, tap.channels, reduce))
+        if (shared := self.shared) is not None:
+            return ColumnSlices(graph, self.ages, shared, readouts).to(self.example().device)
         # A neuron reads only neurons that are at least as old.
         youngest = min(int(self.ages[each.operation.labels[each.channels]].min()) for each in readouts)
         return frozen_slice(graph, self.ages >= youngest, readouts).module.to(self.example().device)

@@ -6,6 +6,7 @@ from torch import Tensor
 from avalanche_nice.nice import ages as rule
 from avalanche_nice.nice.classes import ClassTable
 from avalanche_nice.nice.episode import EpisodeData
+from avalanche_nice.nice.steps import turns
 from avalanche_nice.nice.steps.compact import CompactStep, Criterion, MatureActivations
 from avalanche_nice.nice.steps.damping import Damping
 from avalanche_nice.nice.steps.masked import MaskedStep
@@ -43,11 +44,12 @@ class Phases:
         outputs = [output for output in table.current if ages[output] < rule.MATURE]
         classes = [table.label_of(output) for output in outputs]
         self._table = table
-        self._outputs = torch.tensor(outputs, device=data.samples.device)
+        self._outputs = torch.tensor(outputs + table.turned, device=data.samples.device)
         self._labels = torch.tensor(classes, device=data.samples.device)
         # With its class's log-share added in the loss, a logit need not learn how common the class is.
         counts = data.samples.labels.bincount()[classes]
         self._handicaps = (balanced * (counts / counts.max()).log()).to(data.samples.device)
+        self._has_turns = bool(table.turned)
         self._front_learns = self.network.front_learns
         self._mature = MatureActivations(data)
         self._damping = Damping(data)
@@ -72,14 +74,24 @@ class Phases:
         """What the criterion gets on either step, from the logits of the episode's classes."""
         if self.first_logits is None:
             self.first_logits = own.detach().clone()
-        own = own + self._handicaps
-        return own.new_full((len(own), self._n_columns), OTHER_LOGIT).index_copy_(1, self._labels, own)
+        if not self._has_turns:
+            return self._by_label(own + self._handicaps)
+        # The other turns join the softmax as further classes.
+        own, n_classes = turns.own_turn_first(own) + self._handicaps.repeat(turns.TURNS), len(self._labels)
+        return torch.cat([self._by_label(own[:, :n_classes]), own[:, n_classes:]], 1)
+
+    def shown(self, x: Tensor) -> Tensor:
+        """What the network gets for a training batch."""
+        return turns.turned(x) if self._has_turns else x
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.index_select(1, self._outputs)
 
     def step(self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None) -> tuple[Tensor, Tensor]:
         """The compact step, or while the front learns a masked step on the whole model."""
+        if self._has_turns:
+            x, y, *_ = batch or self.data.samples.batch(rows)
+            batch = [self.shown(x), y]
         if not self._front_learns:
             return self.compact_step()(rows, criterion, batch)
         masked, (x, y, *_) = self.masked_step(), batch or self.data.samples.batch(rows)
@@ -138,6 +150,9 @@ class Phases:
                 self.ages.pop()
             if self.ages[-1] is not self.network.ages:
                 self.begin(self.ages.pop())
+
+    def _by_label(self, own: Tensor) -> Tensor:
+        return own.new_full((len(own), self._n_columns), OTHER_LOGIT).index_copy_(1, self._labels, own)
 
     def _versions(self) -> list[int]:
         return [layer.module.weight._version for layer in self.network.graph.weighted]

@@ -1,7 +1,7 @@
 """What to do with an experience: which output each of its labels gets, and whether neurons train."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from avalanche_nice.neurons.catalogue import UnsupportedModelError
 from avalanche_nice.nice.ages import SPARE
@@ -10,6 +10,7 @@ from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.nice.growth import Growth
 from avalanche_nice.nice.network import AgedNetwork
+from avalanche_nice.nice.steps.turns import TURNS
 from avalanche_nice.training.checks import check_classes_are_new, check_labels
 
 
@@ -17,6 +18,7 @@ from avalanche_nice.training.checks import check_classes_are_new, check_labels
 class Plan:
     routes: dict[int, int]  # From label to output.
     trains: bool
+    turned: dict[int, int] = field(default_factory=dict)  # From output to label.
 
 
 def plan_experience(
@@ -55,13 +57,24 @@ def plan_experience(
     return Plan(joining | {label: label for label in new} | _added_outputs(network, growth, taken), False)
 
 
+def with_turns(plan: Plan, network: AgedNetwork, growth: Growth) -> Plan:
+    """The head gains a block of outputs for each turn, in the order of the upright ones."""
+    labels = {output: label for label, output in plan.routes.items() if _is_spare(network, output)}
+    taught = [labels[output] for output in sorted(labels)] * (TURNS - 1)
+    return replace(plan, turned=dict(zip(_grow_head(network, growth, len(taught)), taught, strict=True)))
+
+
 def _is_spare(network: AgedNetwork, output: int) -> bool:
     return bool(network.ages[network.graph.output.labels[output]] == SPARE)
 
 
 def _added_outputs(network: AgedNetwork, growth: Growth, labels: list[int]) -> dict[int, int]:
+    return dict(zip(labels, _grow_head(network, growth, len(labels)), strict=True))
+
+
+def _grow_head(network: AgedNetwork, growth: Growth, count: int) -> range:
     first = network.graph.output.shape[0]
-    growth.grow_outputs(network, first + len(labels))
-    if network.graph.output.shape[0] < first + len(labels):
+    growth.grow_outputs(network, first + count)
+    if network.graph.output.shape[0] < first + count:
         raise UnsupportedModelError("An IncrementalClassifier gains outputs only for new labels.")
-    return {label: first + index for index, label in enumerate(labels)}
+    return range(first, first + count)

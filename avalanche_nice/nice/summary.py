@@ -101,7 +101,7 @@ def summarise(network: AgedNetwork, finished_episodes: int, memory_bytes: int = 
     uncut = sum(each.module.weight.numel() for each in depthwise)
     live = 0
     for each in graph.weighted:
-        patterns, pattern_of_row = each.allowed(network.ages)
+        patterns, pattern_of_row = each.allowed(network.ages, network.shared)
         live += int(patterns.sum(1)[pattern_of_row].sum()) * each.module.weight[0, 0].numel()
     dense = sum(each.module.weight.numel() for each in graph.weighted)
     frozen = sum(weight.numel() for weight in network.model.parameters() if not weight.requires_grad)

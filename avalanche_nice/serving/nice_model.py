@@ -19,7 +19,6 @@ from avalanche_nice.data.formats import InputFormat
 from avalanche_nice.data.scaling import ScaledRows, Scaling
 from avalanche_nice.data.settings import DataSettings
 from avalanche_nice.data.splits import Rows, Split
-from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.detectors import GaussianDetector, calibration
 from avalanche_nice.nice.detectors.base import bytes_per_class
@@ -31,14 +30,14 @@ from avalanche_nice.serving import known
 from avalanche_nice.serving.export import Observer
 from avalanche_nice.serving.files import CHECKPOINT_VERSION, FilePath, check_version, write_contents
 from avalanche_nice.serving.model import Description, Model, check_trusted
-from avalanche_nice.serving.settings import Settings, make_augmentation, make_optimizer
+from avalanche_nice.serving.settings import Settings, make_augmentation, make_criterion, make_optimizer
 from avalanche_nice.training.checks import evaluating
 from avalanche_nice.training.randomness import preserved_randomness
 from avalanche_nice.training.samples import Samples
 
 FORMAT = "avalanche-nice classifier"
 FORMAT_VERSION = 1
-_LEARNER_KEYS = {"phase_epochs", "activation_fraction", "last_episode", "max_growth"}
+_LEARNER_KEYS = {"phase_epochs", "activation_fraction", "last_episode", "max_growth", "columns", "turns"}
 
 
 class NICEModel(Model):
@@ -159,7 +158,7 @@ class NICEModel(Model):
                 f"The {settings.detector} detector has already learned class {min(again)!r} and cannot learn "
                 "it twice. Remove it from the data, or list the new classes in data.episodes."
             )
-        criterion = None if settings.loss == "cross-entropy" else rectified_error
+        criterion = make_criterion(settings)
         for classes in split.episodes:
             rows = _in_fixed_order(split.train.of_classes(classes))
             dataset = ScaledRows(rows, names, self.about.scaling)

@@ -9,8 +9,10 @@ from torch import nn
 from avalanche_nice.data.formats import InputFormat
 from avalanche_nice.data.scaling import Scaling
 from avalanche_nice.models.recipe import ModelRecipe
+from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.detectors import DEFAULT_DETECTOR
 from avalanche_nice.nice.learner import EPOCHS, LEAST_SAMPLES, LEAST_STEPS
+from avalanche_nice.nice.steps.compact import Criterion
 from avalanche_nice.training.augmentation.pipeline import Augmentation
 from avalanche_nice.training.precision import Precision
 from avalanche_nice.training.samples import DEFAULT_CACHE_BYTES
@@ -44,6 +46,7 @@ class Settings(BaseModel):
     momentum: Annotated[NonNegative, Field(lt=1)] = 0.9
     weight_decay: NonNegative = 0
     loss: Literal["cross-entropy", "rectified-error"] = "cross-entropy"
+    label_smoothing: Annotated[NonNegative, Field(lt=1)] = 0
     augment: SeveralNamed = []
     scheduler: Named | None = None
     precision: Precision = "float32"
@@ -54,6 +57,8 @@ class Settings(BaseModel):
     last_episode: Count | None = None
     max_growth: Annotated[float, Field(ge=1)] | None = None
     least_samples: Count = LEAST_SAMPLES
+    columns: Count | None = None
+    turns: bool = False
     memory_per_class: Count | None = None
     detector: str = DEFAULT_DETECTOR
     detector_options: dict[str, Any] | None = None
@@ -86,6 +91,15 @@ def make_augmentation(settings: Any, input_format: InputFormat, scaling: Scaling
         if settings.augment
         else None
     )
+
+
+def make_criterion(settings: Any) -> Criterion:
+    """From the `loss` and `label_smoothing` of these settings."""
+    if settings.loss == "cross-entropy":
+        return nn.CrossEntropyLoss(label_smoothing=settings.label_smoothing)
+    if settings.label_smoothing:
+        raise ValueError("label_smoothing needs the loss cross-entropy.")
+    return rectified_error
 
 
 def make_optimizer(settings: Any, model: nn.Module) -> torch.optim.Optimizer:

@@ -19,10 +19,11 @@ from avalanche.training.plugins import (
     SynapticIntelligencePlugin,
 )
 from five_strategies import SETTINGS, build
-from helpers import blob_benchmark, same_weights, tensors_of
+from helpers import blob_benchmark, nice_for, same_weights, tensors_of
 from torch import nn
 
 from avalanche_nice import AgingPlugin, ContextPlugin, load_checkpoint, save_checkpoint
+from avalanche_nice.models.chains import FastCNN
 from avalanche_nice.strategies.state import capture_state
 
 TESTS = Path(__file__).parents[1]
@@ -31,6 +32,8 @@ RESUME = """
 import torch
 from five_strategies import SETTINGS, build
 from helpers import blob_benchmark
+from avalanche_nice.models.chains import FastCNN
+from helpers import nice_for
 from avalanche_nice import load_checkpoint, save_checkpoint
 
 stream = blob_benchmark().train_stream
@@ -102,6 +105,12 @@ def test_a_stored_nice_keeps_its_second_domain_its_small_class_and_what_it_forgo
     strategy = build("NICE", seed=5)
     recorded = load_checkpoint(strategy, TESTS / "stored" / "format-2" / "NICE-streams.pt")
     assert strategy.episode_classes == [[0, 1], [0, 1], [3]]
+    assert torch.allclose(strategy.predict_proba(recorded["inputs"]), recorded["probabilities"], atol=1e-3)
+
+
+def test_a_stored_nice_keeps_its_columns_and_mixed_channels():
+    strategy = nice_for(FastCNN((3, 8, 8), 4, width=4), columns=2, turns=True)
+    recorded = load_checkpoint(strategy, TESTS / "stored" / "format-2" / "NICE-columns.pt")
     assert torch.allclose(strategy.predict_proba(recorded["inputs"]), recorded["probabilities"], atol=1e-3)
 
 

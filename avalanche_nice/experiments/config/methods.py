@@ -15,10 +15,8 @@ from avalanche_nice.experiments.config.extras import build_with_extras
 from avalanche_nice.experiments.config.files import lineage, merged
 from avalanche_nice.experiments.config.schema import Config, Training, suggestion, validated
 from avalanche_nice.models.recipe import find
-from avalanche_nice.models.sleep_mlp import rectified_error
 from avalanche_nice.nice.learner import LEAST_STEPS
-from avalanche_nice.serving.settings import make_optimizer
-from avalanche_nice.strategies.internals import Criterion
+from avalanche_nice.serving.settings import make_criterion, make_optimizer
 from avalanche_nice.training.augmentation.pipeline import Augmentation
 from avalanche_nice.training.settings import checked_setting
 
@@ -102,7 +100,7 @@ def build_strategy(
 ) -> SupervisedTemplate:
     offered = {
         "optimizer": make_optimizer(training, model.to(device)),
-        "criterion": _criterion(training),
+        "criterion": make_criterion(training),
         "train_mb_size": training.batch_size,
         "train_epochs": training.epochs,
         "eval_mb_size": EVAL_BATCH_SIZE,
@@ -123,9 +121,3 @@ def build_strategy(
         )
     except TypeError as error:
         raise ValueError(f"Method {strategy} cannot be built from {dict(keywords)}: {error}") from error
-
-
-def _criterion(training: Training) -> Criterion:
-    if training.loss == "cross-entropy":
-        return nn.CrossEntropyLoss()
-    return rectified_error

@@ -30,7 +30,7 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
 _several = (Field(min_length=1), BeforeValidator(_as_distinct_list))
-EXTRAS = ("augment", "scheduler", "plugins", "precision")
+EXTRAS = ("label_smoothing", "augment", "scheduler", "plugins", "precision")
 
 
 class Training(BaseModel):
@@ -45,6 +45,7 @@ class Training(BaseModel):
     momentum: Annotated[Amount, Field(lt=1)] = 0.9
     weight_decay: Amount = 0
     loss: Literal["cross-entropy", "rectified-error"] = "cross-entropy"
+    label_smoothing: Annotated[Amount, Field(lt=1)] = 0
     augment: SeveralNamed = []
     scheduler: Named | None = None
     plugins: SeveralNamed = []

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from avalanche_nice.neurons.parts import INPUT, Operation
 from avalanche_nice.neurons.slicing import Readout, frozen_slice, learner_slice
-from avalanche_nice.nice.ages import LEARNING, MATURE
+from avalanche_nice.nice.ages import LEARNING
 from avalanche_nice.nice.episode import EpisodeData, RowCache
 from avalanche_nice.nice.steps.damping import DampedWeights, Damping
 from avalanche_nice.nice.steps.statistics import is_ours
@@ -32,7 +32,7 @@ class MatureActivations:
 
     def __init__(self, data: EpisodeData) -> None:
         self.data = data
-        self._mature = data.network.ages >= MATURE
+        self._mature = data.network.readable
         self._caches: dict[Operation, RowCache] = {}
         self._sliced: tuple[list[Operation], Callable[..., tuple[Tensor, ...]]] | None = None
 
@@ -100,7 +100,7 @@ class CompactStep:
     ) -> None:
         data = mature.data
         ages, self._samples = data.network.ages, data.samples
-        self.learners = learner_slice(data.graph, ages == LEARNING, ages >= MATURE)
+        self.learners = learner_slice(data.graph, ages == LEARNING, data.network.readable)
         self.optimizer = MirroredOptimizer(
             optimizer, [(piece.full, piece.small) for piece in self.learners.pieces]
         )

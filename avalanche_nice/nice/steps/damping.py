@@ -15,7 +15,7 @@ from avalanche_nice.neurons.catalogue import BATCH_NORMS
 from avalanche_nice.neurons.graph import NeuronGraph
 from avalanche_nice.neurons.pieces import Piece, SparsePiece
 from avalanche_nice.neurons.slicing import Readout, frozen_slice
-from avalanche_nice.nice.ages import MATURE, SPARE
+from avalanche_nice.nice.ages import SPARE
 from avalanche_nice.nice.episode import EpisodeData
 from avalanche_nice.training.randomness import preserved_randomness
 
@@ -94,7 +94,7 @@ class _MeanSquare(nn.Module):
 @torch.no_grad()
 def _drift(data: EpisodeData) -> Tensor:
     """For each neuron, its batch norms' results on this data as a multiple of their size on its own."""
-    graph, mature = data.graph, data.network.ages >= MATURE
+    graph, mature = data.graph, data.network.readable
     norms = [
         each
         for each in graph.parametric

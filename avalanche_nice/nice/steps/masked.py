@@ -16,7 +16,7 @@ class MaskedStep:
         self._front = network.held_modules()
         self._front_weights = network.held_weights()
         self._switched_off: list[Tensor] = []
-        masks = training_masks(network.graph, network.ages)
+        masks = training_masks(network.graph, network.ages, network.shared)
         self._held: list[tuple[Tensor, Tensor, Tensor]] = [
             (weight, mask, weight.detach().clone())
             for weight, mask in masks.items()

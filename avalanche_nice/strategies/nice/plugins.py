@@ -34,6 +34,9 @@ class AgingPlugin(SupervisedPlugin):
     :param max_growth: how many times its built width a layer may reach. Above 1, layers widen when spare
         neurons run short and the head gains outputs for new labels. The default is 1, or 2 after `adopt`.
     :param least_samples: with fewer samples of new classes, an experience only updates the class records.
+    :param columns: cuts each layer into this many equal parts. An episode trains one part as a network of its
+        own, which reads no other episode's neurons and is not narrowed.
+    :param turns: trains on quarter turns of each image as further classes, for which the head gains outputs.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class AgingPlugin(SupervisedPlugin):
         last_episode: int | None = None,
         max_growth: float | None = None,
         least_samples: int = LEAST_SAMPLES,
+        columns: int | None = None,
+        turns: bool = False,
     ) -> None:
         super().__init__()
         # `learner_of` gives it the strategy's model and detector.
@@ -54,6 +59,8 @@ class AgingPlugin(SupervisedPlugin):
             last_episode=last_episode,
             max_growth=max_growth,
             least_samples=least_samples,
+            columns=columns,
+            turns=turns,
         )
 
     def after_train_dataset_adaptation(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
@@ -93,6 +100,8 @@ class AgingPlugin(SupervisedPlugin):
 
     def before_forward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         self.learner.begin_masked_step().hold_front()
+        if self.learner.turns:
+            strategy.mbatch[0] = self.learner.require_phases().shown(strategy.mb_x)
 
     def after_forward(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         phases = self.learner.require_phases()

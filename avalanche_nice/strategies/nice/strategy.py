@@ -58,6 +58,8 @@ class NICE(Strategy):
         last_episode: int | None = None,
         max_growth: float | None = None,
         least_samples: int = LEAST_SAMPLES,
+        columns: int | None = None,
+        turns: bool = False,
         memory_per_class: int = 50,
         detector: Any = DEFAULT_DETECTOR,
         detector_options: dict[str, Any] | None = None,
@@ -87,6 +89,8 @@ class NICE(Strategy):
             last_episode=last_episode,
             max_growth=max_growth,
             least_samples=least_samples,
+            columns=columns,
+            turns=turns,
         )
         self.context = ContextPlugin(
             detector=detector, detector_options=detector_options, memory_per_class=memory_per_class
