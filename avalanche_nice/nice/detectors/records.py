@@ -203,7 +203,7 @@ def _tamed(features: Tensor, old: Record | None) -> Tensor:
     else:
         width, centre = features.shape[1], features.median(0).values
         usual = float((features - centre).norm(dim=1).median())
-    # Features have a deviation of about 1. Where most of a class share a category, the others are no outliers.
+    # Features deviate by about 1. Where most of a class share a category, the others are no outliers.
     reach = REACH * max(usual, 1) if usual else math.inf
     excess = (features - centre)[:, :width].norm(dim=1, keepdim=True) / reach
     return torch.where(excess > 1, centre + (features - centre) / excess, features)
