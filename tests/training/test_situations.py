@@ -168,7 +168,8 @@ SITUATIONS = {
     "class_incremental_benchmark": Situation(class_incremental),
     "task_incremental_benchmark": Situation(lambda: task_incremental_benchmark(class_incremental())),
     "validation stream": Situation(
-        lambda: benchmark_with_validation_stream(class_incremental(), 0.2, shuffle=True)
+        lambda: benchmark_with_validation_stream(class_incremental(), 0.2, shuffle=True),
+        settings=PAST_THE_DIP,
     ),
     "tensors_benchmark": Situation(
         lambda: tensors_benchmark(episode_tensors(), episode_tensors(seed=1), task_labels=[0, 1, 2])
