@@ -473,7 +473,7 @@ class Learner:
 
     def _leave_episode(self) -> None:
         if self.phases is not None:
-            self.phases.release_front()
+            self.phases.drop_steps()
         self.phases = self._start = self._plan = self._untrained = None
         release_statistics(self.model)
         if self.context is not None:

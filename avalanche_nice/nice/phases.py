@@ -65,8 +65,7 @@ class Phases:
         self._n_columns = self._table.count_columns(self.network.graph.output.shape[0])
         self.network.set_ages(ages)
         fix_statistics(self.network.graph, ages, self.network.held_modules())
-        self.release_front()
-        self._compact = self._masked = None
+        self.drop_steps()
         self.optimizer.state.clear()
         restart_adagrad(self.optimizer)
 
@@ -111,6 +110,11 @@ class Phases:
     def release_front(self) -> None:
         if self._masked is not None:
             self._masked.release_front()
+
+    def drop_steps(self) -> None:
+        """The compact step points back here, and would keep the episode's data alive."""
+        self.release_front()
+        self._compact = self._masked = None
 
     def masked_step(self) -> MaskedStep:
         self._masked = self._masked or MaskedStep(self.network, self._damping)

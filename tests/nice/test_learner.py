@@ -1,6 +1,8 @@
 """The learner on its own, and the undoing of an episode."""
 
 import copy
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -186,3 +188,19 @@ def test_threads_and_autocast_change_neither_the_answers_nor_the_model():
         assert all(torch.equal(answer, expected) for answer in pool.map(ask, range(200)))
     assert same_weights(strategy.model, twin.model)
     assert all(module.training for module in strategy.model.modules())
+
+
+def test_an_episodes_data_and_caches_are_freed_when_it_ends():
+    strategy, held = nice_for(mlp()), []
+
+    class Watcher(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **kwargs):
+            held.append(weakref.ref(strategy.learner.phases.data))
+
+    strategy.plugins.append(Watcher())
+    gc.disable()
+    try:
+        strategy.train(blob_benchmark().train_stream[:2])
+        assert held and not any(each() for each in held)
+    finally:
+        gc.enable()

@@ -111,13 +111,16 @@ class CompactStep:
         )
         labels = data.samples.labels.to(data.samples.device)
         forward = self.learners.module.forward
+        # Through `self` it would make a cycle, which keeps the caches until the garbage collector comes.
+        current: list[Criterion] = []
+        self._criterion = current
 
         def gradients(rows: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
             x, y = batch or (None, labels.index_select(0, rows))
             with computing_in(precision, data.samples.device):
                 (own,) = forward(*provide(rows, x))
             output = logits_for_loss(logits_in(own))
-            loss = self._loss_function(output, y)
+            loss = current[0](output, y)
             loss.backward()
             return output.detach(), loss.detach()
 
@@ -127,7 +130,7 @@ class CompactStep:
         self, rows: Tensor, criterion: Criterion, batch: list[Tensor] | None
     ) -> tuple[Tensor, Tensor]:
         """Learn from these rows; return the logits and the loss."""
-        self._loss_function = criterion
+        self._criterion[:] = [criterion]
         extra = (batch or self._samples.batch(rows))[:2] if self.needs_inputs else []
         constants = constants_of(criterion), [small.training for small, _ in self.learners.followers]
         results = self._gradients(rows.to(self._samples.device), *extra, constants=constants)
