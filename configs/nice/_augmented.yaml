@@ -5,7 +5,6 @@ batch_size: 64
 lr: 0.1
 momentum: 0.9
 weight_decay: 0.001
-label_smoothing: 0.1
 augment: [{name: crop, padding_mode: reflect}, flip]
 scheduler: {name: one-cycle, pct_start: 0.2, anneal_strategy: linear}
 precision: bfloat16

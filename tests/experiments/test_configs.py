@@ -1,8 +1,11 @@
 import pytest
+from torch import nn
 
 from avalanche_nice.experiments.config.files import load_config, shipped_configs
-from avalanche_nice.experiments.config.methods import method_settings
+from avalanche_nice.experiments.config.methods import STRATEGIES, build_strategy, keywords_of, method_settings
 from avalanche_nice.experiments.config.plain_yaml import parse_yaml
+from avalanche_nice.experiments.config.schema import Training
+from avalanche_nice.strategies.internals import criterion_of
 
 # Batch size and learning rate in the supplement's Tables 1 and 2, by data set in the paper's order.
 DATASETS = ["mnist", "fashion", "emnist", "cifar10", "cifar100", "tiny-imagenet"]
@@ -121,3 +124,19 @@ def test_a_config_cannot_extend_itself(tmp_path):
     (tmp_path / "loop.yaml").write_text("extends: loop.yaml")
     with pytest.raises(ValueError, match="extends itself"):
         load_config(tmp_path / "loop.yaml")
+
+
+@pytest.mark.parametrize("method", STRATEGIES)
+def test_label_smoothing_reaches_the_loss_or_is_refused(method):
+    keywords = dict.fromkeys(keywords_of(method).keys() & {"mem_size", "n_experiences"}, 2)
+    arguments = (
+        method,
+        Training(label_smoothing=0.2),
+        keywords,
+        nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)),
+    )
+    if method == "icarl":
+        with pytest.raises(ValueError, match="a loss of its own"):
+            build_strategy(*arguments)
+    else:
+        assert criterion_of(build_strategy(*arguments)).label_smoothing == 0.2

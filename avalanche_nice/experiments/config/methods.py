@@ -111,7 +111,13 @@ def build_strategy(
     }
     criterion = keywords_of(strategy).get("criterion")
     # A method with a default loss of its own keeps it.
-    if training.loss == "cross-entropy" and (criterion is None or criterion.default is not criterion.empty):
+    has_default = criterion is None or criterion.default is not criterion.empty
+    if training.label_smoothing:
+        if criterion is None or (
+            has_default and not isinstance(criterion.default, nn.CrossEntropyLoss | None)
+        ):
+            raise ValueError("it has a loss of its own, so set label_smoothing: 0 for this method.")
+    elif training.loss == "cross-entropy" and has_default:
         del offered["criterion"]
     try:
         if isinstance(keywords.get("views"), dict):
