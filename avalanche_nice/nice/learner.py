@@ -291,6 +291,10 @@ class Learner:
             self.require_context().forget(outputs, self.require_network(), len(known) - len(labels))
             self.classes.remove(outputs)
 
+    def grow_outputs(self, n_labels: int) -> None:
+        """Outputs that were added for other labels, or for turns, do not count."""
+        self.growth.grow_outputs(self.require_network(), n_labels + len(self.classes.aliases))
+
     @property
     def is_in_episode(self) -> bool:
         return self.phases is not None or self._untrained is not None

@@ -251,10 +251,10 @@ class AgedNetwork:
             recording = graph.recordings[tap.layer]
             reduce = nn.Sequential(nn.ReLU(), tap.reduce) if recording.needs_relu else tap.reduce
             readouts.append(Readout(recording.operation, tap.channels, reduce))
-        if (shared := self.shared) is not None:
-            return ColumnSlices(graph, self.ages, shared, readouts).to(self.example().device)
-        # A neuron reads only neurons that are at least as old.
+        # A neuron reads only neurons that are at least as old, and a spare one is in no column yet.
         youngest = min(int(self.ages[each.operation.labels[each.channels]].min()) for each in readouts)
+        if (shared := self.shared) is not None and youngest > rule.SPARE:
+            return ColumnSlices(graph, self.ages, shared, readouts).to(self.example().device)
         return frozen_slice(graph, self.ages >= youngest, readouts).module.to(self.example().device)
 
 

@@ -8,7 +8,7 @@ from avalanche_nice.nice.ages import SPARE
 from avalanche_nice.nice.classes import ClassTable
 from avalanche_nice.nice.context import Context
 from avalanche_nice.nice.episode import EpisodeData
-from avalanche_nice.nice.growth import Growth
+from avalanche_nice.nice.growth import Growth, has_incremental_head
 from avalanche_nice.nice.network import AgedNetwork
 from avalanche_nice.nice.steps.turns import TURNS
 from avalanche_nice.training.checks import check_classes_are_new, check_labels
@@ -37,6 +37,11 @@ def plan_experience(
     check_labels(list(counts), n_outputs if growth.is_automatic else table.count_columns(n_outputs))
     if context is None or context.detector.is_papers_kind:
         check_classes_are_new(list(counts), table.finished)
+        if taken := counts.keys() & table.aliases.keys():
+            raise ValueError(
+                f"Output {min(taken)} has learned turned images, and only the gaussian detector can give its "
+                "label another one. With turns, build the model with an output for every label."
+            )
         return Plan({label: label for label in counts}, trains=True)
 
     homes = {label: known[label] for label in counts if label in known}
@@ -53,12 +58,16 @@ def plan_experience(
                 frozen = [label for label in taught if not _is_spare(network, label)]
                 own = {label: label for label in (*new, *taught)}
                 return Plan(joining | own | _added_outputs(network, growth, frozen), trains=True)
-    taken = [label for label in new if label in table.aliases]
-    return Plan(joining | {label: label for label in new} | _added_outputs(network, growth, taken), False)
+    moved = [label for label in new if label in table.aliases]
+    return Plan(joining | {label: label for label in new} | _added_outputs(network, growth, moved), False)
 
 
 def with_turns(plan: Plan, network: AgedNetwork, growth: Growth) -> Plan:
     """The head gains a block of outputs for each turn, in the order of the upright ones."""
+    if has_incremental_head(network.model):
+        raise UnsupportedModelError(
+            "turns cannot add outputs to an IncrementalClassifier; use a linear head."
+        )
     labels = {output: label for label, output in plan.routes.items() if _is_spare(network, output)}
     taught = [labels[output] for output in sorted(labels)] * (TURNS - 1)
     return replace(plan, turned=dict(zip(_grow_head(network, growth, len(taught)), taught, strict=True)))

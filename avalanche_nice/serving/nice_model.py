@@ -193,8 +193,8 @@ class NICEModel(Model):
             network = learner.require_network()
             n_episodes += network.count_trained_episodes()
             # Loading repeats each step of growth, so the steps are large and few.
-            if n_labels > (n_outputs := network.graph.output.shape[0]):
-                learner.growth.grow_outputs(network, max(n_labels, n_outputs * 3 // 2))
+            if n_labels > (room := learner.classes.count_columns(network.graph.output.shape[0])):
+                learner.grow_outputs(max(n_labels, room * 3 // 2))
         # Earlier episodes may have used up a layer. A user's own model may be unable to grow.
         if settings.has_neurons and settings.model.is_built_in and settings.max_growth is None:
             learner.growth.max_growth = 1 + SPARE_SHARE * n_episodes

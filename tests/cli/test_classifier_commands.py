@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from commands import NAMES, results, saved_run, write_table
+from helpers import blobs
 from tiny_backbones import COLOURS, TOPICS, messages, write_photos
 
 from avalanche_nice import NICEClassifier
@@ -214,3 +215,12 @@ assert main(["learn", {saved!r}, "animals.csv", "--out", "1.pt", "--device", "cp
     subprocess.run([sys.executable, "-c", script], check=True, env={"PYTHONPATH": str(TESTS.parent)})
     output("forget 1.pt ant --out 2.pt")
     assert NICEClassifier.load("2.pt").classes_.tolist() == NAMES[1:]
+
+
+def test_a_network_that_learned_turns_and_may_not_widen_takes_new_classes(output, predict):
+    for name, labels in (("first", (0, 1)), ("second", (2, 3))):
+        x, y = blobs(labels, (1, 4, 4), 12)
+        np.savez(f"{name}.npz", x=x.numpy(), y=y.numpy())
+    output("train first.npz --backbone none --out a.pt --set turns=true columns=2 max_growth=1 epochs=2")
+    assert "4 classes, 2 of them new" in output("learn a.pt second.npz --out b.pt")
+    assert predict("b.pt", "second.npz")["label"].tolist() == y.tolist()

@@ -148,7 +148,8 @@ def test_a_given_logit_weight_multiplies_the_odds_across_episodes():
         torch.manual_seed(0)
         detector = GaussianDetector(logit_weight=weight)
         for number in (1, 2):
-            teach(detector, number, [number - 1] * 20, {"x": torch.randn(20, 4)}, memory_per_class=500)
+            values = {"x": torch.randn(20, 4), "output": torch.randn(20, 10)}
+            teach(detector, number, [number - 1] * 20, values, memory_per_class=500)
         scores = answer(detector, [[0], [1]], x=torch.zeros(1, 4), output=torch.tensor([[1.0, 7]]))[0]
         found.append(float(scores[0, 1] - scores[0, 0]))
     assert found[1] - found[0] == pytest.approx(3, abs=1e-4)

@@ -122,3 +122,17 @@ def test_augmentation_never_waits_for_the_device():
     augment.check(x)
     state.sync_mode = "error"
     assert augment(x).device == x.device
+
+
+@also_on_a_gpu
+@simulated
+def test_columns_and_turns_answer_as_on_the_cpu(device):
+    benchmark, model, answers = blob_benchmark(TWO_EPISODES, IMAGE, per_class=24), cnn().double(), []
+    options = {"columns": 2, "turns": True, "detector_options": {"logit_weight": 1}, "train_epochs": 4}
+    for place in ("cpu", device):
+        torch.manual_seed(1)
+        strategy = nice_for(copy.deepcopy(model), device=place, **options)
+        strategy.train(benchmark.train_stream)
+        answers.append(strategy.predict(tensors_of(*benchmark.test_stream)[0]))
+    assert device != SIM or state.replays > 0
+    assert_agree(*answers)

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from avalanche.models import IncrementalClassifier
 from helpers import (
     accuracy,
     benchmark_of,
     blob_benchmark,
+    blobs,
     dataset_of,
+    from_datasets,
     logits_of,
     nice_for,
     tensors_of,
@@ -77,6 +80,23 @@ def test_episodes_beyond_the_last_column_are_still_answered():
     assert accuracy(strategy, images().test_stream) > 0.9
 
 
+def test_the_activations_of_spare_neurons_are_the_models_own():
+    strategy, x = trained(episodes=1), torch.randn(4, *SHAPE)
+    assert torch.allclose(strategy.activations(x)["output"], logits_of(strategy.model, x).relu(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("columns", "count"), [(2, 8), (1, 16)], ids=["untrained", "beyond the last column"])
+def test_weighted_logits_take_nothing_from_classes_that_have_none(columns, count):
+    strategy = nice_for(MODELS["chain"](), train_epochs=4, columns=columns, least_samples=20)
+    lessons = (dataset_of(*blobs(labels, SHAPE, n, noise=2)) for labels, n in (((0, 1), 16), ((2, 3), count)))
+    strategy.train(from_datasets(*lessons).train_stream)
+    x, answers = blobs(range(4), SHAPE, 8, noise=2, seed=1)[0], []
+    for strategy.context.detector.logit_weight in (0, 5):
+        answers.append(strategy.predict_proba(x))
+    assert torch.allclose(answers[0][:, 2:], answers[1][:, 2:], atol=1e-5)
+    assert not torch.allclose(answers[0][:, :2], answers[1][:, :2], atol=1e-4)
+
+
 def test_a_checkpoint_goes_on_as_if_it_had_not_stopped(tmp_path):
     first = trained(episodes=2, turns=True)
     save_checkpoint(first, tmp_path / "saved.pt")
@@ -131,3 +151,14 @@ def test_what_cannot_be_turned_is_refused_and_leaves_the_head_as_it_was(shape, o
     with pytest.raises(ValueError, match=message):
         nice_for(model, turns=True, **options).train(blob_benchmark(shape=shape).train_stream[0])
     assert len(model[3].weight) == 6
+
+
+def test_a_head_whose_later_labels_turns_would_take_is_refused():
+    stream = images().train_stream
+    published = nice_for(FastCNN(SHAPE, 2, width=4), turns=True, max_growth=2, detector="logistic")
+    published.train(stream[0])
+    with pytest.raises(ValueError, match="Output 2 has learned turned images"):
+        published.train(stream[1])
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.ReLU(), IncrementalClassifier(8))
+    with pytest.raises(ValueError, match="turns cannot add outputs"):
+        nice_for(model, turns=True).train(stream[0])

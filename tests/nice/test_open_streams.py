@@ -1,6 +1,7 @@
 """Classes that return, arrive a few samples at a time, change their look, or were a mistake."""
 
 import copy
+import warnings
 from functools import partial
 
 import helpers
@@ -263,3 +264,20 @@ def test_any_stream_keeps_old_logits_the_budget_and_the_set_of_answers(steps):
             probabilities = strategy.predict_proba(x)
             assert torch.allclose(probabilities[:, sorted(known)].sum(1), torch.ones(len(x)), atol=1e-4)
             assert strategy.memory_bytes <= len(known) * 50 * count_neurons(strategy.model, x[:2]) / 8
+
+
+def test_forgetting_most_classes_does_not_let_the_mixing_weights_crowd_out_the_rest():
+    shape = (3, 4, 4)
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 42))
+    lessons = (dataset_of(*blobs(labels, shape, 8)) for labels in (range(40), (40, 41)))
+    first, second = from_datasets(*lessons).train_stream
+    strategy = nice_for(model, train_epochs=2, phase_epochs=1)
+    strategy.train(first)
+    with pytest.warns(UserWarning, match="bytes a class are too few"):
+        strategy.forget(range(2, 40))
+    records = strategy.context.detector.records.classes
+    assert all(record["mean"]["bits"] >= 8 for record in records.values())
+    with warnings.catch_warnings(action="ignore"):
+        strategy.train(second)
+    x, y = blobs((0, 1, 40, 41), shape, 10, seed=1)
+    assert (strategy.predict(x) == y).float().mean() > 0.9

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_nice.nice.detectors import calibration, features
-from avalanche_nice.nice.detectors.base import ByEpisode, DecisionRule, Episode
+from avalanche_nice.nice.detectors.base import IMPOSSIBLE, ByEpisode, DecisionRule, Episode
 from avalanche_nice.nice.detectors.calibration import Belief
 from avalanche_nice.nice.detectors.features import (
     LATER_BYTES,
@@ -34,6 +34,8 @@ _LARGEST = 1e12  # Of a scaled feature; sums of squares must stay finite.
 _LEAST_SAMPLE_LIMIT = 1500
 _VALUES_PER_READ = 2**26
 _PROBE_SAMPLES = 64
+# In place of the weight of an episode whose logits know nothing of its classes.
+_NO_LOGITS = -1
 
 
 class GaussianDetector(DecisionRule):
@@ -70,23 +72,19 @@ class GaussianDetector(DecisionRule):
         added = self._choose_views(episode, int(MIXING_SHARE * budget) - self._overhead)
         views = [*map(View.restore, self._stored_views()), *added]
         taps, width = [view.tap() for view in views], sum(view.width for view in views)
-        self.logit_weights = nn.functional.pad(self.logit_weights, (0, int(is_new)))
+        weight = 0 if episode.is_trained else _NO_LOGITS
+        self.logit_weights = nn.functional.pad(self.logit_weights, (0, int(is_new)), value=weight)
         for index, rows in enumerate(_groups(episode, width)):
             parts = [floats(part).cpu() for part in episode.read(taps, torch.cat(list(rows.values())))]
             if added and not index:
                 self._add_views(added, parts[-len(added) :], episode)
             scaled = _checked(self.scaler()(parts)).split(list(map(len, rows.values())))
-            samples, share = dict(zip(rows, scaled, strict=True)), (budget - self._overhead) / n_records
+            samples, share = dict(zip(rows, scaled, strict=True)), self._room(budget) / n_records
             is_due = episode.is_trained or calibration.is_due(self.records.count(), sum(map(len, scaled)))
             if is_due and not index:
                 self._calibrate(episode, rows, samples, share)
             self.records.update(samples, share, episode.generator)
-        if self.memory_bytes > budget:
-            warnings.warn(
-                f"{episode.bytes_per_class} bytes a class are too few for the Gaussians, which take "
-                f"{math.ceil(self.memory_bytes / n_records)}; raise memory_per_class.",
-                stacklevel=2,
-            )
+        self._warn_if_over(budget)
 
     def match(self, episode: Episode, homes: Mapping[int, list[int]]) -> tuple[dict[int, int], bool]:
         """The nearest record of each label; and whether the classes have moved, and new records fit."""
@@ -103,7 +101,8 @@ class GaussianDetector(DecisionRule):
         return nearest, has_room and len(moves) >= _LEAST_EVIDENCE and statistics.mean(moves) > FAR
 
     def forget(self, classes: Sequence[int], budget: int) -> None:
-        self.records.remove(classes, budget - self._overhead)
+        self.records.remove(classes, self._room(budget))
+        self._warn_if_over(budget)
 
     def snapshot(self) -> dict[str, Any]:
         return self.state_dict()  # Nothing in it is ever changed in place.
@@ -119,8 +118,7 @@ class GaussianDetector(DecisionRule):
         self._check_settings()
         chain = Chain(*self.records.restore(), self.belief.ridge, self.belief.temperature, self.sharing)
         order = self.records.columns([label for classes in episodes for label in classes])
-        within = self.logit_weights.float() * (self.logit_weight is None)
-        return _Answer(self.scaler(), chain, order, episodes, within, self.logit_weight or 0.0)
+        return _Answer(self.scaler(), chain, order, episodes, self.logit_weights.float(), self.logit_weight)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -158,6 +156,19 @@ class GaussianDetector(DecisionRule):
     @property
     def _overhead(self) -> int:
         return tensor_bytes([self.views, self.belief.table, self.logit_weights])
+
+    def _room(self, budget: int) -> int:
+        """For the records. Mixing weights cannot shrink after `forget`, and must not crowd them out."""
+        mixing = tensor_bytes([stored.get("mixtures") for stored in self._stored_views()])
+        return budget - self._overhead + max(mixing - budget // 2, 0)
+
+    def _warn_if_over(self, budget: int) -> None:
+        if (n_records := len(self.records.classes)) and self.memory_bytes > budget:
+            warnings.warn(
+                f"{budget // n_records} bytes a class are too few for the Gaussians, which take "
+                f"{math.ceil(self.memory_bytes / n_records)}; raise memory_per_class.",
+                stacklevel=3,
+            )
 
     def _smallest_new_class(self, episode: Episode) -> int:
         new = [label for label in episode.classes if label not in self.records.classes]
@@ -212,7 +223,9 @@ class GaussianDetector(DecisionRule):
             scores = tempered(densities, self.belief.temperature)[:, columns]
             logits, smallest = floats(episode.logits(new, asked)).cpu(), self._smallest_new_class(episode)
             width = sum(View.restore(stored).width for stored in self.views[0])
-            self.logit_weights[-1] = calibration.logit_weight(scores, logits, answers, smallest, width)
+            weight = calibration.logit_weight(scores, logits, answers, smallest, width)
+            # Beyond the last column, outputs have no neuron to read.
+            self.logit_weights[-1] = _NO_LOGITS if (logits == logits[0]).all() else weight
 
 
 class _Answer(nn.Module):
@@ -220,6 +233,7 @@ class _Answer(nn.Module):
 
     order: Tensor
     logit_weights: Tensor
+    has_logits: Tensor
 
     def __init__(
         self,
@@ -228,19 +242,24 @@ class _Answer(nn.Module):
         order: Tensor,
         episodes: Sequence[Sequence[int]],
         logit_weights: Tensor,
-        weight_across: float,
+        weight_across: float | None,
     ) -> None:
         super().__init__()
-        self.weight_across = weight_across
+        earned = logit_weights.repeat_interleave(torch.tensor(list(map(len, episodes))))
+        self.weight_across = weight_across if (earned != _NO_LOGITS).any() else None
         self.features, self.chain, self.by_episode = features, chain, ByEpisode(episodes)
         self.register_buffer("order", order)
-        self.register_buffer(
-            "logit_weights", logit_weights.repeat_interleave(torch.tensor(list(map(len, episodes))))
-        )
+        self.register_buffer("has_logits", earned != _NO_LOGITS)
+        self.register_buffer("logit_weights", earned.clamp(min=0) * (weight_across is None))
 
     def forward(self, logits: Tensor, parts: list[Tensor]) -> tuple[Tensor, Tensor]:
         scores, familiarity = self.chain(self.features(parts).clamp(-_LARGEST, _LARGEST))
-        scores = scores.index_select(1, self.order) + self.weight_across * logits
+        scores = scores.index_select(1, self.order)
+        if self.weight_across:
+            # The classes that have logits keep their joint probability, or they would outbid the others.
+            own = scores.masked_fill(~self.has_logits, IMPOSSIBLE)
+            moved = (own + self.weight_across * logits).log_softmax(1) + own.logsumexp(1, keepdim=True)
+            scores = torch.where(self.has_logits, moved, scores)
         within = self.by_episode(scores + self.logit_weights * logits).log_softmax(2)
         return self.by_episode.undo(self.by_episode(scores).logsumexp(2, keepdim=True) + within), familiarity
 

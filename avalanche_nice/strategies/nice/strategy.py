@@ -202,9 +202,7 @@ class NICE(Strategy):
 
     def grow_outputs(self, n_outputs: int) -> None:
         """Give the head outputs for at least `n_outputs` labels."""
-        self.learner.growth.grow_outputs(
-            self.learner.require_network(), n_outputs + len(self.learner.classes.aliases)
-        )
+        self.learner.grow_outputs(n_outputs)
 
     def model_adaptation(self, model: nn.Module | None = None) -> nn.Module:
         # Avalanche would grow a dynamic head for test classes, even in mid-episode.
