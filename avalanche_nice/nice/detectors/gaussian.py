@@ -147,6 +147,8 @@ class GaussianDetector(DecisionRule):
     def _check_settings(self) -> None:
         if self.sharing is not None and not 0 <= self.sharing <= 1:
             raise ValueError(f"sharing={self.sharing} is out of range; use a value in [0, 1].")
+        if self.logit_weight and (self.inputs_only or self.first_episode_only):
+            raise ValueError("The controls read no logit, so leave logit_weight out.")
         if self.logit_weight is not None and not 0 <= self.logit_weight < math.inf:
             raise ValueError(f"logit_weight={self.logit_weight} is out of range; use a number of at least 0.")
 
