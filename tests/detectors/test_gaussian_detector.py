@@ -182,6 +182,21 @@ def test_a_column_in_other_units_changes_no_answer(scale):
     assert torch.equal(guesses(detector, [[0, 1], [2, 3]], x=x * units), y)
 
 
+def test_pixels_inside_a_border_that_is_blank_at_first_are_read():
+    """Classes 2 and 3 differ in the middle, and have noise where episode 1 had nothing."""
+
+    def images(labels):
+        x = torch.zeros(len(labels), 1, 12, 12)
+        x[:, :, 4:8, 4:8] = labels.view(-1, 1, 1, 1) + 0.3 * torch.randn(len(labels), 1, 4, 4)
+        x[labels > 1, :, :2] = 0.3 * torch.randn(int((labels > 1).sum()), 1, 2, 12)
+        return x - 0.4
+
+    detector, labels = GaussianDetector(), torch.arange(400) // 100
+    for number, own in enumerate(labels.split(200), 1):
+        teach(detector, number, own, {"x": images(own)}, memory_per_class=16000)
+    assert (answer(detector, [[0, 1], [2, 3]], x=images(labels))[0].argmax(1) == labels).float().mean() > 0.95
+
+
 def test_a_dead_layer_is_not_read():
     detector, (x, y) = GaussianDetector(), blobs([0, 1], (1, 6, 6))
     layers = [layer("x", "input", 1, 6, 6), layer("conv", "hidden", 4, 6, 6)]

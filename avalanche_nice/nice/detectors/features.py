@@ -117,7 +117,9 @@ def _coarsest_views(layers: list[Layer], room: int) -> list[View]:
         mask[channels[torch.arange(count) * len(channels) // count]] = True
         # torch pools over at most three axes, so any before those are merged.
         grid = [1] * len(layer.shape[1:][-3:])
-        views.append(View(layer.name, mask, grid, layer.shape[1] if layer.is_text else 0))
+        length = layer.shape[1] if layer.is_text else 0
+        # Soft cells would make an input's blank border vary a little, like a column in other units.
+        views.append(View(layer.name, mask, grid, length, has_soft_cells=layer.role != "input"))
     return views
 
 
