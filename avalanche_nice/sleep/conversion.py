@@ -12,9 +12,10 @@ from torch.utils.data import Dataset, TensorDataset
 
 from avalanche_nice.sleep.dreams import ClassStatistics
 from avalanche_nice.sleep.guard import Estimate, share_to_keep
+from avalanche_nice.sleep.guessing import guessed_labels
 from avalanche_nice.sleep.head import Head, find_head
-from avalanche_nice.sleep.layer import Layer, cpu_copy
-from avalanche_nice.sleep.observation import Observation, observe
+from avalanche_nice.sleep.layer import cpu_copy, logits_of
+from avalanche_nice.sleep.observation import Observation, features_of, observe
 from avalanche_nice.sleep.published import published_phase
 from avalanche_nice.sleep.recall import recall_phase
 from avalanche_nice.sleep.settings import SleepSettings
@@ -56,8 +57,9 @@ def sleep_once(
     """Let a trained network sleep once, in place.
 
     `data` gives the stimulus, and should hold every class: a tensor or array of inputs with their `labels`,
-    or a dataset of (input, label) pairs. The authors' rule needs no labels. `settings` are those of
-    `SleepSettings`. Without a `seed`, one is drawn from torch's global generator.
+    or a dataset of (input, label) pairs. Without labels, the default rule guesses them from the model's
+    outputs. `settings` are those of `SleepSettings`. Without a `seed`, one is drawn from torch's global
+    generator.
     """
     checked = SleepSettings(**settings)
     checks.require_at_least(1, batch_size=batch_size)
@@ -65,12 +67,10 @@ def sleep_once(
     samples = Samples(_as_dataset(data, labels), device, dtype=dtype_of(model), cache_bytes=0)
     head = find_head(model, samples.example, checked.layers)
     if labels is None and isinstance(data, Tensor | np.ndarray) and not checked.is_published:
-        # With one class for all inputs, the guard finds no gain and undoes the phase.
-        warnings.warn(
-            "Without labels, sleep cannot tell whether it helps, and leaves the model as it is. Call "
-            "sleep_once(model, data, labels), or give thresholds for the authors' rule.",
-            stacklevel=2,
-        )
+        layers = head.copied()
+        logits = [logits_of(layers, cpu_copy(features_of(head, x))) for x, _ in samples.chunks(batch_size)]
+        guessed = _as_dataset(data, guessed_labels(torch.cat(logits)))
+        samples = Samples(guessed, device, dtype=samples.dtype, cache_bytes=0)
     statistics = new_statistics(checked)
     observation = observe(head, samples, batch_size, measures_peaks=checked.is_published)
     statistics.update(observation)
@@ -96,7 +96,7 @@ def sleep_head(
     """Run one phase on a CPU copy of the head, and write it back only if all of it is finite."""
     if not all_finite(weight for module in head.layers.values() for weight in module.parameters()):
         raise NonFiniteError("Awake training diverged: a weight is NaN or infinite; lower the learning rate")
-    layers, share = _layers_of(head), 1.0
+    layers, share = head.copied(), 1.0
     with checks.without_autocast():
         if isinstance(statistics, InputStatistics):
             stimulus = Stimulus(statistics, head.image_size, settings)
@@ -108,8 +108,9 @@ def sleep_head(
             steps *= len(statistics.labels)
             generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
             fired = recall_phase(layers, statistics, settings, steps, generator)
-            awake = _layers_of(head)
-            share = share_to_keep(awake, layers, Estimate(statistics, observation, generator))
+            awake, estimate = head.copied(), Estimate(statistics, observation, generator)
+            kept_activity = [value["kept_activity"] for value in settings.per_layer(len(layers))]
+            share = share_to_keep(awake, layers, estimate, kept_activity)
             layers = [a.towards(b, share) for a, b in zip(awake, layers, strict=True)]
     if not all_finite(tensor for layer in layers for tensor in layer.tensors):
         raise NonFiniteError("Sleep made a weight NaN or infinite and was undone; use weaker plasticity")
@@ -148,13 +149,6 @@ def _as_dataset(data: Any, labels: Any) -> Dataset:
     if labels is not None:
         raise ValueError("A dataset has its own labels; leave labels out.")
     return data
-
-
-def _layers_of(head: Head) -> list[Layer]:
-    return [
-        Layer(cpu_copy(module.weight), None if module.bias is None else cpu_copy(module.bias), gain)
-        for module, gain in zip(head.layers.values(), head.gains, strict=True)
-    ]
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """What the default rule keeps of the head's inputs, and the noise that it draws from that."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ DRIFT_RIDGE = 1e-3
 
 
 class ClassStatistics:
-    """A mean for each class, and the noise around it, which all classes share. No sample is kept.
+    """A mean for each class, and the noise around it, which all classes share.
 
     The noise has the `modes`, along which features vary together, and each feature's remaining `variance`.
     """
@@ -89,14 +88,6 @@ class ClassStatistics:
         return {name: getattr(self, name) for name in ("labels", "counts", "means", "modes", "variance")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "means" not in state:
-            if state["count"]:
-                warnings.warn(
-                    "This checkpoint holds one mean input and none for each class, so sleep cannot bring "
-                    "back its classes. Include some samples of them in the next episode.",
-                    stacklevel=2,
-                )
-            state = ClassStatistics(self.n_modes).state_dict()
         for name in self.state_dict():
             setattr(self, name, state[name])
 

@@ -16,14 +16,21 @@ LEAST_GAIN = 0.03
 DREAMS = 384
 
 
-def share_to_keep(awake: Sequence[Layer], slept: Sequence[Layer], estimate: "Estimate") -> float:
+def share_to_keep(
+    awake: Sequence[Layer], slept: Sequence[Layer], estimate: "Estimate", kept_activity: Sequence[float] = ()
+) -> float:
     """The share of the way from `awake` to `slept` with the best mean accuracy of a class, or 0.
 
-    The accuracy over all samples, in which a large class weighs more, must not fall either.
+    The accuracy over all samples, in which a large class weighs more, must not fall either. Each layer
+    must keep its share `kept_activity` of its positive activations on the episode.
     """
     before, kept, best = estimate.by_class(awake, is_awake=True), 0.0, -torch.inf
     for share in SHARES:
         layers = [a.towards(b, share) for a, b in zip(awake, slept, strict=True)] if share < 1 else slept
+        if any(kept_activity):
+            least = torch.tensor(kept_activity) * estimate.activity(awake)
+            if (estimate.activity(layers) < least).any():
+                continue
         gains = estimate.by_class(layers) - before
         if gains.mean() >= LEAST_GAIN and (gains * estimate.statistics.counts).sum() >= 0:
             if gains.mean() <= best:
@@ -70,6 +77,11 @@ class Estimate:
         real, dreamt = (self._class_means(is_right, chosen) for chosen in (self.is_real, ~self.is_real))
         trust = (real[self.is_present].mean() + 0.01) / (dreamt[self.is_present].mean() + 0.01)
         return self.present_share * real + (1 - self.present_share) * (trust * dreamt).clamp(max=1)
+
+    def activity(self, layers: Sequence[Layer]) -> Tensor:
+        """Each layer's number of positive activations on the real inputs."""
+        x = self.x[self.is_real]
+        return torch.stack([(x := layer.output(x)).count_nonzero() for layer in layers])
 
     def _class_means(self, values: Tensor, chosen: Tensor) -> Tensor:
         rows, n_classes = self.rows[chosen], len(self.is_present)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from avalanche_nice.sleep.layer import Layer, cpu_copy
 from avalanche_nice.training.checks import check_model, check_not_compiled, count_outputs, evaluating
 from avalanche_nice.training.inputs import logits_of
 from avalanche_nice.training.randomness import preserved_randomness
@@ -27,6 +28,13 @@ class Head:
     layers: dict[str, nn.Linear]
     gains: list[float]
     image_size: tuple[int, int] | None
+
+    def copied(self) -> list[Layer]:
+        """The layers as they are now, for a phase to work on."""
+        return [
+            Layer(cpu_copy(module.weight), None if module.bias is None else cpu_copy(module.bias), gain)
+            for module, gain in zip(self.layers.values(), self.gains, strict=True)
+        ]
 
     def features(self, x: Tensor) -> Tensor:
         """The head's input for a batch of the model's inputs. The head itself is not run."""

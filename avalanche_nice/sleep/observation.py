@@ -65,12 +65,12 @@ def observe(
         for x, _ in samples.chunks(batch_size, rows):
             if changed:
                 with _put_back(changed):
-                    before.append(cpu_copy(_features(head, x.clone())))
-            probe.append(cpu_copy(_features(head, x)))
+                    before.append(cpu_copy(features_of(head, x.clone())))
+            probe.append(cpu_copy(features_of(head, x)))
         sums = torch.zeros((len(labels), probe[0].shape[1]), dtype=torch.float64)
         highest, peaks = probe[0].amax(0), torch.zeros(len(head.layers))
         for x, y in samples.chunks(batch_size):
-            features = _features(head, x)
+            features = features_of(head, x)
             on_cpu = features.cpu()
             sums.index_add_(0, torch.searchsorted(labels, y.cpu()), on_cpu.double())
             highest = torch.maximum(highest, on_cpu.amax(0).float())
@@ -101,7 +101,7 @@ def _put_back(values: Values) -> Iterator[None]:
             now.detach().copy_(value)
 
 
-def _features(head: Head, x: Tensor) -> Tensor:
+def features_of(head: Head, x: Tensor) -> Tensor:
     with without_autocast():
         features = head.features(x)
     if not all_finite([features]):

@@ -50,7 +50,7 @@ def recall_phase(
     populations = [Neurons.tuned_to(x - rest, typical_spikes)]
     x = rest + populations[0].transmit(x - rest, generator)
     for layer, value in zip(hidden, values, strict=False):
-        x = settle(layer, x, **value)
+        x = settle(layer, x, value["activity"], value["depression"], value["potentiation"])
         populations.append(Neurons.tuned_to(x, typical_spikes))
         x = populations[-1].transmit(x, generator)
     competition = Competition(output, x, values[-1]["depression"], values[-1]["potentiation"])

@@ -22,7 +22,12 @@ LayerNames = Annotated[
 StimulusName = Literal["mean", "window", "active"]
 
 # What a setting left at None stands for. Without `thresholds` the first table applies, with them the second.
-RECALL: dict[str, float | Sequence[float]] = {"activity": 0.6, "depression": 1.0, "potentiation": 1.0}
+RECALL: dict[str, float | Sequence[float]] = {
+    "activity": 0.6,
+    "depression": 1.0,
+    "potentiation": 1.0,
+    "kept_activity": 0.0,
+}
 PUBLISHED: dict[str, float | Sequence[float]] = {
     "decay": 0.999,
     "steepness": 1000.0,
@@ -46,7 +51,7 @@ class SleepSettings:
         activity: Default rule only. Share of the dreams in which a hidden neuron comes to fire.
         depression: Default rule only. Strength of a layer's plasticity; 0 leaves it alone.
         potentiation: Default rule only. Strength of the changes that raise a drive, relative to the others.
-        kept_activity: No effect; a phase is kept only as far as it helps.
+        kept_activity: Default rule only. Share of a layer's positive activations that a phase must leave.
         thresholds: The paper's thresholds, for weights scaled by the layer's largest activation. The
             settings below belong to this rule.
         stimulus: "mean" shows the whole mean input, "window" a random part of it at each step, and "active"
@@ -86,12 +91,9 @@ class SleepSettings:
         if refused := [name for name in given if name in unread]:
             remedy = "leave thresholds out" if self.is_published else "give thresholds too"
             raise ValueError(f"{refused[0]} would have no effect; {remedy}, or remove {refused[0]}.")
-        # Programs written for version 0.2.0 give these without thresholds.
-        unread = (
-            "kept_activity",
-            *(() if self.is_published else ("stimulus", "window", "decay", "steepness")),
-        )
-        if ignored := [name for name in given if name in unread]:
+        # These only shape the authors' spike trains, and have no bearing on which rule was meant.
+        ignored = [name for name in given if name in ("stimulus", "window", "decay", "steepness")]
+        if ignored and not self.is_published:
             warnings.warn(f"Sleep's rule does not read {', '.join(ignored)}; leave that out.", stacklevel=4)
 
     @property

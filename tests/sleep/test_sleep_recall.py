@@ -172,8 +172,37 @@ def test_silencing_outputs_of_which_sleep_knows_nothing_is_no_gain():
     assert kept_share([[1, 0], [0, 1], [2, 2]], [[1, 0], [0, 1], [0, 0]], corners(10, 10)) == 0
 
 
-def test_without_labels_the_model_stays_as_it_is():
-    model, before = mlp(12, 20, 4), mlp(12, 20, 4)
-    with pytest.warns(UserWarning, match="Without labels"):
-        sleep_once(model, blobs(range(4))[0])
+def test_a_phase_keeps_the_share_of_activity_that_is_asked_for():
+    (x, y), left = blobs(range(4)), []
+    for kept_activity in (0, (0.9, 0)):
+        model = mlp(12, 40, 4)
+        before = model[:3](x).count_nonzero()
+        sleep_once(model, x, y, seed=0, activity=0.2, kept_activity=kept_activity)
+        left.append(model[:3](x).count_nonzero() / before)
+    assert left[0] < 0.6 and left[1] >= 0.9
+
+
+@pytest.mark.parametrize("n_outputs", [6, 20])
+def test_without_labels_a_model_that_favours_its_latest_classes_is_corrected(n_outputs):
+    (x, y), (unseen, labels), model = blobs(range(6)), blobs(range(6), seed=1), mlp(12, 40, n_outputs)
+    sleep_once(model, x, y, seed=0)
+    # Two outputs that lead on every input.
+    model[3].bias.data[4:6] += 20
+    assert (model(unseen).argmax(1) == labels).float().mean() < 0.34
+    sleep_once(model, x, seed=0)
+    assert (model(unseen).argmax(1) == labels).float().mean() > 0.8
+
+
+def test_without_labels_a_balanced_model_is_left_alone_and_one_class_is_refused():
+    (x, y), model = blobs(range(6)), mlp(12, 40, 6)
+    sleep_once(model, x, y, seed=0)
+    before = copy.deepcopy(model)
+    sleep_once(model, x, seed=0)
+    with pytest.raises(ValueError, match=r"same answer.*sleep_once\(model, data, labels\)"):
+        sleep_once(model, x[y == 0], seed=0)
     assert same_weights(model, before)
+
+
+def test_a_phase_needs_no_gradient():
+    with torch.inference_mode():
+        assert sleep_once(mlp(12, 40, 4), *blobs(range(4)), seed=0)[0].kept_share

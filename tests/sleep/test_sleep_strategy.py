@@ -12,12 +12,15 @@ from avalanche.training.plugins import EvaluationPlugin
 from five_strategies import build
 from helpers import accuracy, benchmark_of, blob_benchmark, blobs, dataset_of, same_weights, tensors_of
 from sklearn.datasets import load_digits
-from sleep_helpers import mlp, sleep_for
+from sleep_helpers import mlp, observed, sleep_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from avalanche_nice import SleepPlugin, baselines, load_checkpoint, save_checkpoint
 from avalanche_nice.sleep import SleepSettings
+from avalanche_nice.sleep.guessing import guessed_statistics
+from avalanche_nice.sleep.layer import Layer
+from avalanche_nice.sleep.stimulus import InputStatistics
 
 
 def stock(kind, model, plugins, lr=0.05, **options):
@@ -102,7 +105,7 @@ def test_plugin_joins_this_packages_baselines_and_is_counted(method):
 
 
 @pytest.mark.parametrize("kind", [ICaRL, baselines.ICaRL])
-def test_icarl_is_left_alone_unless_the_authors_rule_is_asked_for(kind):
+def test_icarl_is_refused_unless_the_authors_rule_is_asked_for(kind):
     def trained(*plugins):
         model = mlp(12, 20, 6)
         if kind is ICaRL:
@@ -113,9 +116,9 @@ def test_icarl_is_left_alone_unless_the_authors_rule_is_asked_for(kind):
         strategy.train(blob_benchmark(per_class=16).train_stream[:2])
         return model
 
-    with pytest.warns(UserWarning, match="does not answer with its output layer"):
-        assert same_weights(trained(SleepPlugin()), awake := trained())
-    assert not same_weights(trained(SleepPlugin(thresholds=0.2)), awake)
+    with pytest.raises(ValueError, match="Remove the SleepPlugin"):
+        trained(SleepPlugin())
+    assert not same_weights(trained(SleepPlugin(thresholds=0.2)), trained())
 
 
 def test_joint_training_sleeps_on_all_its_data():
@@ -225,19 +228,36 @@ def test_checkpoint_without_the_statistics_for_the_stimulus_is_refused(saved, ca
         load_checkpoint(sleep_for(mlp(12, 20, 6), thresholds=0.2, stimulus="active"), tmp_path / "sleep.pt")
 
 
-def test_a_checkpoint_without_class_means_says_so_and_regains_them_from_a_few_samples():
-    strategy = build("Sleep")
-    with pytest.warns(UserWarning, match="none for each class"):
-        load_checkpoint(strategy, Path(__file__).parents[1] / "stored" / "format-1" / "Sleep.pt")
-    x, y = map(torch.cat, zip(blobs(range(4), per_class=3), blobs((4, 5)), strict=True))
-    benchmark = benchmark_of(dataset_of(x, y), dataset_of(*blobs(range(6), seed=1)), [range(6)])
-    strategy.train(benchmark.train_stream)
-    assert accuracy(strategy, benchmark.test_stream) > 0.9
+def test_a_checkpoint_of_format_1_keeps_its_classes_even_after_a_failed_episode(tmp_path):
+    strategy, benchmark = build("Sleep"), blob_benchmark()
+    load_checkpoint(strategy, Path(__file__).parents[1] / "stored" / "format-1" / "Sleep.pt")
+    strategy.optimizer.param_groups[0]["lr"] = 1e30
+    with pytest.raises(ValueError, match=r"NaN|diverged"):
+        strategy.train(benchmark.train_stream[2])
+    save_checkpoint(strategy, tmp_path / "again.pt")
+    load_checkpoint(strategy := build("Sleep"), tmp_path / "again.pt")
+    strategy.optimizer.param_groups[0]["lr"] = 0.03
+    assert strategy.memory_bytes == 12 * 4
+    strategy.train(benchmark.train_stream[2])
+    assert strategy.sleep_plugin.statistics.labels.tolist() == [*range(6)]
+    assert min(accuracy(strategy, [experience]) for experience in benchmark.test_stream) > 0.7
+
+
+def test_one_mean_is_split_along_the_directions_of_the_outputs():
+    pooled = InputStatistics()
+    pooled.update(observed(torch.ones(10, 3)))
+    # The episode's class lies 5 from the earlier mean, and the first feature tells outputs 0 and 2 apart.
+    episode = observed(torch.tensor([[4.0, 5, 1]] * 2), torch.tensor([1, 1]))
+    layer = Layer(torch.tensor([[1.0, 2, 0], [0, 0, 0], [-1, 2, 0]]), torch.tensor([-1.0, -99, 1]))
+    for classes in ([0, 2], []):
+        guessed = guessed_statistics(pooled, classes, [layer], episode, 0, torch.Generator().manual_seed(0))
+        assert guessed.labels.tolist() == [0, 2] and guessed.counts.tolist() == [5, 5]
+        torch.testing.assert_close(guessed.means, torch.tensor([[6.0, 1, 1], [-4, 1, 1]]), atol=0.3, rtol=0)
 
 
 def test_settings_that_the_rule_does_not_read_are_named():
-    with pytest.warns(UserWarning, match="does not read stimulus, kept_activity"):
-        SleepPlugin(stimulus="window", kept_activity=(0.7, 0))
+    with pytest.warns(UserWarning, match="does not read stimulus, decay"):
+        SleepPlugin(stimulus="window", decay=0.9)
 
 
 def test_failed_sleep_names_the_episode_and_leaves_earlier_ones_intact():

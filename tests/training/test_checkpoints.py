@@ -94,8 +94,8 @@ def test_a_stored_checkpoint_opens_predicts_as_it_did_and_goes_on(name, version)
     assert torch.equal(strategy.predict(recorded["inputs"]), recorded["predictions"])
     assert strategy.episode_classes == [[0, 1], [2, 3]]
     # Format 1's records gain their counts, and the covariance that they share gains a diagonal.
-    # Its Sleep has two vectors that the default rule does not read.
-    low, high = {("NICE", 1): (0, 80), ("Sleep", 1): (-96, -96)}.get((name, version), (0, 0))
+    # Its Sleep has a vector of floors, which no rule reads.
+    low, high = {("NICE", 1): (0, 80), ("Sleep", 1): (-48, -48)}.get((name, version), (0, 0))
     assert low <= strategy.memory_bytes - recorded["memory_bytes"] <= high
     strategy.train(blob_benchmark().train_stream[2])
     assert strategy.clock.train_exp_counter == 3

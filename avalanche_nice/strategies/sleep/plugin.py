@@ -5,6 +5,7 @@ import warnings
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from avalanche.benchmarks.scenarios.generic_scenario import CLExperience, SizedCLStream
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
@@ -13,12 +14,14 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
 from avalanche_nice.sleep.conversion import LayerReport, new_statistics, sleep_head
-from avalanche_nice.sleep.head import find_head
+from avalanche_nice.sleep.guessing import guessed_statistics
+from avalanche_nice.sleep.head import Head, find_head
 from avalanche_nice.sleep.observation import Values, changeable_values, observe
 from avalanche_nice.sleep.settings import SleepSettings
+from avalanche_nice.sleep.stimulus import InputStatistics
 from avalanche_nice.strategies.datasets import samples_of
 from avalanche_nice.strategies.metrics import publish
-from avalanche_nice.training.checks import NonFiniteError
+from avalanche_nice.training.checks import NonFiniteError, without_autocast
 from avalanche_nice.training.frozen import FrozenModes
 from avalanche_nice.training.randomness import derived_generator
 from avalanche_nice.training.samples import Samples
@@ -66,22 +69,23 @@ class SleepPlugin(SupervisedPlugin):
                 "A sleep phase after every few samples of an online stream would undo what is learned; train "
                 "on whole experiences, or call sleep_once when you choose."
             )
+        if hasattr(strategy.model, "eval_classifier") and not self.settings.is_published:
+            raise ValueError(
+                f"{type(strategy).__name__} answers with class means of its own, so it gains nothing from a "
+                "phase that teaches the output layer. Remove the SleepPlugin, or give it thresholds for the "
+                "authors' rule."
+            )
         samples, _ = self._episode(strategy)
         head = find_head(_model_of(strategy), samples.example, self.settings.layers)
         self.settings.per_layer(len(head.layers))
+        if isinstance(self.statistics, InputStatistics) and not self.settings.is_published:
+            self._guess_class_means(strategy, self.statistics, head, samples)
 
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # One of Avalanche's own strategies would let a frozen backbone's statistics drift.
         self._frozen_modes.follow(strategy.model)
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if hasattr(strategy.model, "eval_classifier") and not self.settings.is_published:
-            warnings.warn(
-                f"{type(strategy).__name__} does not answer with its output layer, so sleep cannot tell "
-                "whether it helps, and leaves the model as it is.",
-                stacklevel=2,
-            )
-            return
         try:
             self._observe_and_sleep(strategy)
         except NonFiniteError as error:
@@ -100,18 +104,35 @@ class SleepPlugin(SupervisedPlugin):
         return {"seed": self.seed, "episodes": self.episodes, "statistics": self.statistics.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.statistics.load_state_dict(state["statistics"])
+        # The default rule can go on from one mean of all inputs: the next episode splits it into classes.
+        is_pooled = "mean" in state["statistics"] and not self.settings.is_published
+        statistics = InputStatistics() if is_pooled else new_statistics(self.settings)
+        statistics.load_state_dict(state["statistics"])
+        self.statistics = statistics
         self.seed, self.episodes, self.reports = state["seed"], state["episodes"], []
         self._earlier = ()
+
+    def _guess_class_means(
+        self, strategy: SupervisedTemplate, pooled: InputStatistics, head: Head, samples: Samples
+    ) -> None:
+        if not pooled.count:
+            self.statistics = new_statistics(self.settings)
+            return
+        classes = [label for each in getattr(strategy, "episode_classes", [])[:-1] for label in each]
+        episode = observe(head, samples, _batch_size(strategy), measures_peaks=False)
+        generator = torch.Generator().manual_seed(self.seed)
+        with without_autocast():
+            self.statistics = guessed_statistics(
+                pooled, classes, head.copied(), episode, self.settings.noise_modes, generator
+            )
 
     def _observe_and_sleep(self, strategy: SupervisedTemplate) -> None:
         settings, (samples, is_due) = self.settings, self._episode(strategy)
         head = find_head(_model_of(strategy), samples.example, settings.layers)
         # A failure halfway must leave the statistics as they were.
         statistics = copy.deepcopy(self.statistics)
-        batch_size = max(strategy.train_mb_size, strategy.eval_mb_size)
         earlier, self._earlier = self._earlier, ()
-        observation = observe(head, samples, batch_size, is_due and settings.is_published, earlier)
+        observation = observe(head, samples, _batch_size(strategy), is_due and settings.is_published, earlier)
         statistics.update(observation)
         if is_due:
             steps = settings.steps_after(self.episodes)
@@ -152,6 +173,10 @@ def _whole_stream(experience: CLExperience) -> SizedCLStream:
 
 def _ends_its_stream(experience: CLExperience) -> bool:
     return experience.logging().current_experience == len(_whole_stream(experience)) - 1
+
+
+def _batch_size(strategy: SupervisedTemplate) -> int:
+    return max(strategy.train_mb_size, strategy.eval_mb_size)
 
 
 def _model_of(strategy: SupervisedTemplate) -> nn.Module:
