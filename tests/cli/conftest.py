@@ -1,4 +1,5 @@
 import io
+import signal
 
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from commands import run, write_project
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A working folder with small.yaml and its data."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -33,7 +33,6 @@ def test_a_killed_sweep_goes_on_from_its_last_episode_to_the_same_results(unbrok
 def test_ctrl_c_keeps_finished_runs_and_episodes_whatever_the_methods_order(unbroken):
     backwards = f"compare small.yaml --threads 1 --out out --methods {' '.join(METHODS[::-1])}"
     Path("interrupt").touch()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     assert run(backwards) == 130
     assert results("out")["method"].tolist() == ["er"]
     Path("interrupt").unlink()
