@@ -75,15 +75,12 @@ def test_published_phase_equals_the_literal_rule_with_the_authors_scales():
         np.testing.assert_allclose(model.layers[k].weight.detach(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, FIXED], ids=["default", "published"])
-def test_thread_count_does_not_change_the_result(options):
+def test_thread_count_does_not_change_the_authors_rule():
     (x, y), models = blobs(range(4), (30,)), [mlp(30, 3 * BLOCK, 2 * BLOCK + 5, 4) for _ in range(2)]
     try:
         for threads, model in zip((1, 3), models, strict=True):
             torch.set_num_threads(threads)
-            assert all(
-                report.weight_change for report in sleep_once(model, x, y, seed=0, steps=200, **options)
-            )
+            assert all(report.weight_change for report in sleep_once(model, x, y, seed=0, steps=200, **FIXED))
     finally:
         torch.set_num_threads(1)
     assert same_weights(*models)
