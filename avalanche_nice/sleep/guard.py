@@ -25,12 +25,11 @@ def share_to_keep(
     must keep its share `kept_activity` of its positive activations on the episode.
     """
     before, kept, best = estimate.by_class(awake, is_awake=True), 0.0, -torch.inf
+    least = torch.tensor(kept_activity) * estimate.activity(awake) if any(kept_activity) else None
     for share in SHARES:
         layers = [a.towards(b, share) for a, b in zip(awake, slept, strict=True)] if share < 1 else slept
-        if any(kept_activity):
-            least = torch.tensor(kept_activity) * estimate.activity(awake)
-            if (estimate.activity(layers) < least).any():
-                continue
+        if least is not None and (estimate.activity(layers) < least).any():
+            continue
         gains = estimate.by_class(layers) - before
         if gains.mean() >= LEAST_GAIN and (gains * estimate.statistics.counts).sum() >= 0:
             if gains.mean() <= best:

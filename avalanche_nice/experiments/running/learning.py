@@ -59,7 +59,7 @@ def perform(
     stream, is_joint = run.stream(device), run.strategy == "joint"
     benchmark = stream.benchmark()
     episodes = [[*stream.benchmark(joint=True).train_stream]] if is_joint else stream.lessons(benchmark)
-    domains = DomainScores()
+    domains = [DomainScores()] if run.scenario.has_domains else []
     scoreboard, journal = Scoreboard(), Journal(on_point)
     score_first_episode = partial(scoreboard.evaluate, experiences=benchmark.test_stream[0])
     tracers = [Tracer(run.trace, score_first_episode)] if run.trace else []
@@ -68,7 +68,7 @@ def perform(
         journal.listening(),
         tqdm(total=total, desc=run.method, unit="epoch", leave=False, disable=disable) as bar,
     ):
-        strategy = start(run, stream, device, (scoreboard, domains, journal.curves, EpochBar(bar), *tracers))
+        strategy = start(run, stream, device, (scoreboard, *domains, journal.curves, EpochBar(bar), *tracers))
         about = Description([*stream.class_names], stream.input_format, stream.scaling, run.data)
         saved = SavedRun(about, run, strategy)
         # Avalanche's own strategies and plugins cannot save their memories.
@@ -91,7 +91,7 @@ def perform(
                     benchmark.test_stream[: stream.count_tests(len(seen))],
                 ),
             }
-            row = domains.row() if run.scenario.has_domains else [*map(scoreboard.accuracy, seen)]
+            row = domains[0].row() if domains else [*map(scoreboard.accuracy, seen)]
             if tracers:
                 scores["trace"] = tracers[0].points
             if index == len(episodes) - 1:
